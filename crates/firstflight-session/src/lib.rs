@@ -1,0 +1,1 @@
+//! The `Session` trait and its quinn adapter.

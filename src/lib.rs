@@ -1,0 +1,1 @@
+//! Code that the examples, benches and whole-system tests share.
