@@ -1,0 +1,4 @@
+//! The testkit's own tests.
+
+mod network;
+mod relay;
