@@ -1,1 +1,33 @@
-//! The `Session` trait and its quinn adapter.
+//! Runs any handshake under an unmodified quinn endpoint.
+//!
+//! A handshake is a chain of [`Session`] states that trade whole messages and hand over secrets.
+//! The [`adapter`] does everything that quinn needs beyond that, and serves several handshakes
+//! and stock TLS 1.3 on one port. [`delivery`] holds the rules that keep early data at most once.
+//! The other modules are the primitives that the handshakes share.
+//!
+//! Nothing here has been audited.
+
+#![forbid(unsafe_code)]
+
+pub mod adapter;
+pub mod aead;
+pub mod codec;
+pub mod delivery;
+mod env;
+mod error;
+pub mod kdf;
+mod limits;
+mod output;
+mod ratchet;
+mod secret;
+mod session;
+pub mod x25519;
+
+pub use env::{Clock, Env, Random, Rng, SystemClock, SystemRandom, UnixTime};
+pub use error::{ErrorKind, HandshakeError};
+pub use limits::Limits;
+pub use output::{Action, Output, PeerIdentity, Secrets};
+pub use quinn_proto::Side;
+pub use ratchet::RatchetPolicy;
+pub use secret::Secret;
+pub use session::{ClientHandshake, ServerHandshake, Session, Step, Version, select_alpn};

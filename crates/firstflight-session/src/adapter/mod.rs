@@ -1,0 +1,38 @@
+//! Makes any [`Session`](crate::Session) acceptable to an unmodified quinn endpoint.
+//!
+//! The adapter alone deals with framing, Initial keys, Retry tags, packet and header keys,
+//! exporters, the key log and the ratchet. [`Handshakes`] serves several handshakes on one port,
+//! chosen by QUIC version.
+//!
+//! ```no_run
+//! # use std::sync::Arc;
+//! # use firstflight_session::{ClientHandshake, ServerHandshake, adapter};
+//! # async fn run(accept: impl ServerHandshake, dial: impl ClientHandshake) -> Result<(), Box<dyn std::error::Error>> {
+//! let server = adapter::server_endpoint("127.0.0.1:4433".parse()?, accept)?;
+//! let client = adapter::client_endpoint("127.0.0.1:0".parse()?, dial)?;
+//! let connection = client.connect(server.local_addr()?, "localhost")?.await?;
+//! # Ok(()) }
+//! ```
+
+mod client;
+mod endpoint;
+mod framing;
+mod initial;
+mod keys;
+mod negotiated;
+mod server;
+mod session;
+
+pub use client::{ClientAdapter, client_config};
+pub use endpoint::{client_endpoint, endpoint_config, server_endpoint};
+pub use framing::MAX_MESSAGE_LEN;
+pub use negotiated::Negotiated;
+pub use server::Handshakes;
+
+pub(crate) fn encode_parameters(
+    parameters: &quinn_proto::transport_parameters::TransportParameters,
+) -> Vec<u8> {
+    let mut bytes = Vec::with_capacity(160);
+    parameters.write(&mut bytes);
+    bytes
+}

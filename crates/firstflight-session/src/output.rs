@@ -1,0 +1,142 @@
+//! What a handshake asks its carrier to do.
+
+use std::{any::Any, sync::Arc};
+
+use crate::{Env, Limits, RatchetPolicy, Secret, aead::Cipher};
+
+/// The secrets of one encryption level.
+#[derive(Clone, Debug)]
+pub struct Secrets {
+    /// The cipher that they are for.
+    pub cipher: Cipher,
+    /// Protects what the client sends.
+    pub client: Secret,
+    /// Protects what the server sends.
+    pub server: Secret,
+}
+
+/// A peer that the handshake has authenticated. quinn's `peer_identity` downcasts to this.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum PeerIdentity {
+    /// The holder of this Ed25519 key, or a node that it delegated to.
+    Ed25519([u8; 32]),
+    /// The holder of this X25519 key.
+    X25519([u8; 32]),
+    /// The subject of a certificate for this name.
+    Name(String),
+    /// A holder of the pre-shared key with this label.
+    PreShared(Vec<u8>),
+}
+
+/// One entry of an [`Output`]. The method that writes each describes it.
+#[derive(Debug)]
+#[non_exhaustive]
+#[allow(missing_docs)]
+pub enum Action {
+    Send(Vec<u8>),
+    OfferEarly {
+        cipher: Cipher,
+        secret: Secret,
+        limits: Limits,
+    },
+    AcceptEarly {
+        cipher: Cipher,
+        secret: Secret,
+    },
+    EarlyAccepted,
+    HandshakeSecrets(Secrets),
+    Ratchet {
+        policy: RatchetPolicy,
+        env: Env,
+    },
+    TrafficSecrets {
+        secrets: Secrets,
+        exporter: Secret,
+    },
+    PeerParameters(Vec<u8>),
+    Peer(PeerIdentity),
+    Alpn(Vec<u8>),
+    ServerName(String),
+    Details(Arc<dyn Any + Send + Sync>),
+}
+
+/// The actions that follow from one message, in order. None takes effect if the message fails.
+#[derive(Debug, Default)]
+pub struct Output(Vec<Action>);
+
+impl Output {
+    /// Sends one message at the current encryption level.
+    pub fn send(&mut self, message: Vec<u8>) {
+        self.0.push(Action::Send(message));
+    }
+
+    /// On a client, at the start: lets the application send early data within the server's `limits`.
+    pub fn offer_early(&mut self, cipher: Cipher, secret: Secret, limits: Limits) {
+        self.0.push(Action::OfferEarly {
+            cipher,
+            secret,
+            limits,
+        });
+    }
+
+    /// On a server, before its handshake secrets: hands early data to the application.
+    pub fn accept_early(&mut self, cipher: Cipher, secret: Secret) {
+        self.0.push(Action::AcceptEarly { cipher, secret });
+    }
+
+    /// On a client: the server took the early data. Without this it counts as rejected.
+    pub fn early_accepted(&mut self) {
+        self.0.push(Action::EarlyAccepted);
+    }
+
+    /// Encrypts all further handshake messages.
+    pub fn handshake_secrets(&mut self, secrets: Secrets) {
+        self.0.push(Action::HandshakeSecrets(secrets));
+    }
+
+    /// Puts the traffic secrets that follow under the ratchet. Both sides do so, or neither.
+    pub fn ratchet(&mut self, policy: RatchetPolicy, env: Env) {
+        self.0.push(Action::Ratchet { policy, env });
+    }
+
+    /// Lets the application send data. This side can send no handshake message afterwards.
+    pub fn traffic_secrets(&mut self, secrets: Secrets, exporter: Secret) {
+        self.0.push(Action::TrafficSecrets { secrets, exporter });
+    }
+
+    /// The peer's encoded transport parameters. A server needs them by its handshake secrets.
+    pub fn peer_parameters(&mut self, parameters: &[u8]) {
+        self.0.push(Action::PeerParameters(parameters.to_vec()));
+    }
+
+    /// The peer has proved that this is who it is.
+    pub fn peer(&mut self, identity: PeerIdentity) {
+        self.0.push(Action::Peer(identity));
+    }
+
+    /// The application protocol that the server chose.
+    pub fn alpn(&mut self, protocol: &[u8]) {
+        self.0.push(Action::Alpn(protocol.to_vec()));
+    }
+
+    /// On a server: the host name that the client asked for.
+    pub fn server_name(&mut self, name: &str) {
+        self.0.push(Action::ServerName(name.to_owned()));
+    }
+
+    /// Anything else for the application, which reads it with
+    /// [`Negotiated::details`](crate::adapter::Negotiated::details).
+    pub fn details(&mut self, details: impl Any + Send + Sync) {
+        self.0.push(Action::Details(Arc::new(details)));
+    }
+}
+
+impl IntoIterator for Output {
+    type Item = Action;
+    type IntoIter = std::vec::IntoIter<Action>;
+
+    fn into_iter(self) -> Self::IntoIter {
+        self.0.into_iter()
+    }
+}
