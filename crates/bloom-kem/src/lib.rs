@@ -1,0 +1,62 @@
+//! A puncturable key encapsulation mechanism: once a secret key has opened a ciphertext, it can
+//! never open that ciphertext again, even if it is stolen.
+//!
+//! The secret key is a Bloom filter. A ciphertext names `k` of its slots, any one of which opens
+//! it, and puncturing erases all `k`. The price is a large secret key, and a small chance, chosen
+//! through [`Params`], that a fresh ciphertext finds its slots already erased.
+//!
+//! The scheme is adapted from *Forward-Secure 0-RTT Goes Live*. **The adaptation has no published
+//! proof, and this code has not been audited.** Mix its key with a secret from another source.
+//!
+//! ```
+//! use bloom_kem::{Error, Params, PublicKey, SecretKey};
+//! # use rand_core::SeedableRng;
+//! # let mut rng = rand_chacha::ChaCha20Rng::seed_from_u64(1);
+//!
+//! let secret = SecretKey::generate(Params::new(100, 0.01)?, &mut rng);
+//! let public = PublicKey::from_bytes(secret.public_key().as_bytes())?;
+//!
+//! let (ciphertext, key) = public.encapsulate(b"hello", &mut rng);
+//! assert_eq!(secret.decapsulate(&ciphertext, b"hello", &mut rng)?, key);
+//! assert_eq!(secret.decapsulate(&ciphertext, b"hello", &mut rng), Err(Error::Punctured));
+//! # Ok::<(), Error>(())
+//! ```
+//!
+//! Every result is a function of the generator passed in. Parallel work runs on the current rayon
+//! pool, so use `ThreadPool::install` to choose one.
+#![deny(unsafe_code)]
+
+mod ciphertext;
+mod curve;
+mod encap;
+mod error;
+mod hash;
+mod keygen;
+mod memory;
+mod opening;
+mod params;
+mod polynomial;
+mod public_key;
+mod secret_key;
+mod shared_key;
+mod slots;
+
+pub use ciphertext::{Ciphertext, Verified};
+pub use encap::{Encapsulator, Prepared};
+pub use error::Error;
+pub use opening::Opening;
+pub use params::Params;
+pub use public_key::PublicKey;
+pub use secret_key::SecretKey;
+pub use shared_key::SharedKey;
+
+/// The first byte of a public key and of a ciphertext.
+const VERSION: u8 = 1;
+
+/// Comes before any check of the length, which another version may change.
+fn check_version(what: &'static str, bytes: &[u8]) -> Result<(), Error> {
+    match bytes.first() {
+        Some(&version) if version != VERSION => Err(Error::Version { what, version }),
+        _ => Ok(()),
+    }
+}

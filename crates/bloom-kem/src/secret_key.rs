@@ -1,0 +1,131 @@
+//! The secret key. A ciphertext's slots are erased before any result is computed from them, under
+//! one lock, so of any number of racing copies at most one opens.
+
+use std::fmt;
+use std::sync::atomic::AtomicBool;
+use std::sync::{Mutex, MutexGuard, PoisonError};
+
+use rand_core::CryptoRng;
+use zeroize::ZeroizeOnDrop;
+
+use crate::slots::Slots;
+use crate::{Ciphertext, Error, Opening, Params, PublicKey, SharedKey, Verified, keygen};
+
+/// A key that opens each ciphertext at most once. Share it between threads by reference.
+///
+/// It exists only in memory and has no encoding, since a stored copy would undo every puncture.
+pub struct SecretKey {
+    params: Params,
+    key: PublicKey,
+    slots: Mutex<Slots>,
+}
+
+impl SecretKey {
+    /// Makes a key on the current rayon pool, in time proportional to [`Params::slots`].
+    ///
+    /// The key depends on `rng` alone, whatever the number of threads.
+    pub fn generate(params: Params, rng: &mut (impl CryptoRng + ?Sized)) -> Self {
+        Self::generate_until(params, rng, &AtomicBool::new(false))
+            .expect("nothing can set the flag")
+    }
+
+    /// Like [`generate`](Self::generate), but gives up within milliseconds once `cancel` is set.
+    pub fn generate_until(
+        params: Params,
+        rng: &mut (impl CryptoRng + ?Sized),
+        cancel: &AtomicBool,
+    ) -> Option<Self> {
+        let (key, slots) = keygen::generate(params.shape, rng, cancel)?;
+        Some(Self {
+            params,
+            key,
+            slots: Mutex::new(slots),
+        })
+    }
+
+    /// The key that clients encapsulate to.
+    pub fn public_key(&self) -> &PublicKey {
+        &self.key
+    }
+
+    /// The parameters that the key was made with.
+    pub fn params(&self) -> Params {
+        self.params
+    }
+
+    /// The chance that a fresh ciphertext is refused now, from the slots actually erased.
+    ///
+    /// Replace a key by this and not by a count: a client that picks its tags can reach
+    /// [`Params::failure_rate`] in fewer punctures than the capacity.
+    pub fn failure_rate(&self) -> f64 {
+        self.slots().failure_rate()
+    }
+
+    /// Verifies `ciphertext`, punctures the key for it and recovers its shared key.
+    ///
+    /// This is [`Ciphertext::verify`], [`take`](Self::take) and [`Opening::open`] in turn.
+    pub fn decapsulate(
+        &self,
+        ciphertext: &Ciphertext,
+        ad: &[u8],
+        rng: &mut (impl CryptoRng + ?Sized),
+    ) -> Result<SharedKey, Error> {
+        self.take(&ciphertext.verify(ad)?)
+            .ok_or(Error::Punctured)?
+            .open(rng)
+    }
+
+    /// Punctures the key for a ciphertext, and returns the only remaining means of opening it.
+    ///
+    /// This does no work on any curve. It returns `None` if all the ciphertext's slots are erased.
+    pub fn take(&self, verified: &Verified) -> Option<Opening> {
+        let indices = self.key.indices(&verified.ciphertext.tag());
+        let slot = self.slots().take(&indices)?;
+        Some(Opening {
+            key: self.key.clone(),
+            verified: verified.clone(),
+            indices,
+            slot,
+        })
+    }
+
+    /// Makes every ciphertext with this one's tag unopenable, without checking its signature.
+    ///
+    /// Returns true if one of its slots was live, which shows that it was never taken before.
+    pub fn puncture(&self, ciphertext: &Ciphertext) -> bool {
+        let indices = self.key.indices(&ciphertext.tag());
+        self.slots().puncture(&indices)
+    }
+
+    /// Zeroes every slot and returns their memory to the system. Nothing can be taken afterwards.
+    ///
+    /// An [`Opening`] taken earlier keeps its own slot until it is opened or dropped.
+    pub fn erase(&self) {
+        self.slots().erase();
+    }
+
+    /// Copies the whole secret state, as a thief would, for tests of forward secrecy.
+    #[cfg(feature = "compromise")]
+    pub fn duplicate(&self) -> Self {
+        Self {
+            params: self.params,
+            key: self.key.clone(),
+            slots: Mutex::new(self.slots().duplicate()),
+        }
+    }
+
+    fn slots(&self) -> MutexGuard<'_, Slots> {
+        // Slots only ever go from live to erased, so a panic cannot leave them unsafe to use.
+        self.slots.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+}
+
+impl ZeroizeOnDrop for SecretKey {}
+
+impl fmt::Debug for SecretKey {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("SecretKey")
+            .field("public_key", self.public_key())
+            .finish_non_exhaustive()
+    }
+}

@@ -1,0 +1,99 @@
+//! The Bloom filter itself. An erased slot is all zeros, and the count of erased slots is exact.
+
+use zeroize::Zeroizing;
+
+use crate::memory::{self, Region};
+use crate::params::Shape;
+
+pub(crate) const SLOT_LEN: usize = 48;
+
+/// A compressed point of `G1`.
+pub(crate) type Slot = [u8; SLOT_LEN];
+
+/// A copy of one slot.
+pub(crate) struct Taken {
+    pub(crate) index: usize,
+    // Boxed, so that moving it leaves no copy behind.
+    pub(crate) bytes: Box<Zeroizing<Slot>>,
+}
+
+pub(crate) struct Slots {
+    shape: Shape,
+    /// `None` once the whole key has been erased.
+    region: Option<Region>,
+    /// How many slots of each segment are erased.
+    erased: Vec<usize>,
+}
+
+impl Slots {
+    /// Takes over a region whose every slot is live.
+    pub(crate) fn new(shape: Shape, region: Region) -> Self {
+        Self {
+            shape,
+            region: Some(region),
+            erased: vec![0; shape.hashes],
+        }
+    }
+
+    /// Copies the first live slot of `indices`, and erases them all.
+    pub(crate) fn take(&mut self, indices: &[usize]) -> Option<Taken> {
+        let slots: &[Slot] = self.region.as_ref()?.as_chunks().0;
+        let index = indices
+            .iter()
+            .copied()
+            .find(|&index| is_live(&slots[index]))?;
+        let mut bytes = Box::new(Zeroizing::new([0; SLOT_LEN]));
+        bytes.copy_from_slice(&slots[index]);
+        self.puncture(indices);
+        Some(Taken { index, bytes })
+    }
+
+    /// Erases the slots, and says whether any was live.
+    pub(crate) fn puncture(&mut self, indices: &[usize]) -> bool {
+        let Some(region) = &mut self.region else {
+            return false;
+        };
+        let mut any = false;
+        for &index in indices {
+            let slot: &mut Slot = &mut region.as_chunks_mut().0[index];
+            if is_live(slot) {
+                memory::wipe(slot);
+                self.erased[index / self.shape.segment] += 1;
+                any = true;
+            }
+        }
+        any
+    }
+
+    pub(crate) fn erase(&mut self) {
+        self.erased.fill(self.shape.segment);
+        self.region = None;
+    }
+
+    /// The chance that one random slot from each segment is erased in all of them.
+    pub(crate) fn failure_rate(&self) -> f64 {
+        self.erased
+            .iter()
+            .map(|&erased| erased as f64 / self.shape.segment as f64)
+            .product()
+    }
+
+    #[cfg(feature = "compromise")]
+    pub(crate) fn duplicate(&self) -> Self {
+        let region = self.region.as_ref().map(|region| {
+            let mut copy = Region::new(region.len());
+            copy.copy_from_slice(region);
+            copy
+        });
+        Self {
+            shape: self.shape,
+            region,
+            erased: self.erased.clone(),
+        }
+    }
+}
+
+/// Reads only the flag that every compressed point has, and no secret bit.
+fn is_live(slot: &Slot) -> bool {
+    slot[0] & 0x80 != 0
+}
