@@ -89,11 +89,11 @@ impl SecretKey {
         })
     }
 
-    /// Makes every ciphertext with this one's tag unopenable, without checking its signature.
+    /// Makes every ciphertext with this [`tag`](Ciphertext::tag) unopenable. No signature is needed.
     ///
     /// Returns true if one of its slots was live, which shows that it was never taken before.
-    pub fn puncture(&self, ciphertext: &Ciphertext) -> bool {
-        let indices = self.key.indices(&ciphertext.tag());
+    pub fn puncture(&self, tag: &[u8; 32]) -> bool {
+        let indices = self.key.indices(tag);
         self.slots().puncture(&indices)
     }
 
