@@ -1,0 +1,90 @@
+//! The cache's entries on disk: one file for each address, which holds the record's bytes.
+//!
+//! A file is replaced by renaming and its signature is checked on reading, so no lock is needed, a
+//! stopped process blocks nobody, and a damaged file is a miss. Two writers that race leave one of
+//! their records. Files that the cache did not name are never touched.
+
+use std::fmt::Write;
+use std::fs;
+use std::io;
+use std::net::SocketAddr;
+use std::path::{Path, PathBuf};
+use std::time::Duration;
+
+use sha2::{Digest, Sha256};
+
+use crate::Record;
+use crate::file::{self, Access, FileError, UNFINISHED};
+
+const SUFFIX: &str = ".ffr1";
+
+/// An unfinished file of this age belongs to a writer that was killed.
+const ABANDONED: Duration = Duration::from_secs(60);
+
+#[derive(Debug)]
+pub(super) struct Disk(PathBuf);
+
+impl Disk {
+    pub(super) fn open(dir: &Path) -> Result<Self, FileError> {
+        file::create_private_dir(dir)?;
+        std::path::absolute(dir)
+            .map(Self)
+            .map_err(|error| FileError::io(dir, "cannot use the folder", error))
+    }
+
+    pub(super) fn read(&self, address: SocketAddr) -> Option<Record> {
+        Record::inspect(&file::read(&self.path(address), Record::MAX_LEN).ok()?).ok()
+    }
+
+    pub(super) fn write(&self, address: SocketAddr, record: &Record, capacity: usize) {
+        let path = self.path(address);
+        let write = || {
+            // Not flushed: a record that a power cut takes costs one round trip.
+            file::stage(&path, record.as_bytes(), Access::Private)?.persist(&path)?;
+            self.trim(&path, capacity)
+        };
+        if let Err(error) = write() {
+            tracing::warn!(path = %path.display(), %error, "cannot write to the record cache");
+        }
+    }
+
+    pub(super) fn remove(&self, address: SocketAddr) {
+        // A file that stays is at worst a stale record, which the server declines.
+        let _ = fs::remove_file(self.path(address));
+    }
+
+    /// Deletes abandoned files, and the oldest entries other than `newest` if there are too many.
+    ///
+    /// Other processes do the same, so any file may vanish at any step.
+    fn trim(&self, newest: &Path, capacity: usize) -> io::Result<()> {
+        let modified = |entry: &fs::DirEntry| entry.metadata().and_then(|m| m.modified()).ok();
+        let mut entries = Vec::new();
+        for entry in fs::read_dir(&self.0)?.flatten() {
+            let name = entry.file_name();
+            let name = name.to_string_lossy();
+            if name.ends_with(SUFFIX) {
+                entries.push(entry);
+            } else if name.starts_with(UNFINISHED)
+                && modified(&entry).is_some_and(|at| at.elapsed().is_ok_and(|age| age > ABANDONED))
+            {
+                let _ = fs::remove_file(entry.path());
+            }
+        }
+        if entries.len() > capacity {
+            entries.sort_by_cached_key(|entry| (entry.path() == newest, modified(entry)));
+            // An eighth more goes, so that a full cache is not sorted on every write.
+            for entry in &entries[..entries.len() - (capacity - capacity / 8)] {
+                let _ = fs::remove_file(entry.path());
+            }
+        }
+        Ok(())
+    }
+
+    fn path(&self, address: SocketAddr) -> PathBuf {
+        let mut name = String::new();
+        for byte in &Sha256::digest(address.to_string())[..16] {
+            let _ = write!(name, "{byte:02x}");
+        }
+        self.0.join(name + SUFFIX)
+    }
+}
