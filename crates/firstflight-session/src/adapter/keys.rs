@@ -28,7 +28,7 @@ impl Secrets {
         }
     }
 
-    pub(super) fn keys(&self, side: Side) -> Keys {
+    pub(crate) fn keys(&self, side: Side) -> Keys {
         Keys {
             header: self.pair(side, header_key),
             packet: self.pair(side, packet_key),

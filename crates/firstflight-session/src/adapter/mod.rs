@@ -16,9 +16,9 @@
 
 mod client;
 mod endpoint;
-mod framing;
-mod initial;
-mod keys;
+pub(crate) mod framing;
+pub(crate) mod initial;
+pub(crate) mod keys;
 mod negotiated;
 mod server;
 mod session;
