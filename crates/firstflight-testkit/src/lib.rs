@@ -3,23 +3,36 @@
 //! | To | Use |
 //! |---|---|
 //! | run real tasks over a lossy network in virtual time | [`Network`] |
-//! | put the same faults between real sockets | [`Relay`] |
+//! | check a handshake of your own | [`conformance!`] |
+//! | count round trips, bytes and CPU time with no runtime | [`Pair`] |
+//! | compare with TLS 1.3 | [`tls`], [`mod@bench`] |
+//! | control time and randomness | [`TestClock`], [`SeededRandom`] |
+//! | put delay and loss between real sockets | [`Relay`] |
 //!
 //! Everything is seeded. These are test tools: they report a misuse or a failed check by panicking.
 
 #![forbid(unsafe_code)]
 
+pub mod bench;
 mod capture;
+pub mod conformance;
+mod env;
 mod link;
 mod network;
+mod pair;
 mod relay;
+mod setup;
+pub mod tls;
 
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
 pub use capture::{Capture, Datagram};
+pub use env::{SeededRandom, TestClock, env};
 pub use link::{Link, Wire};
 pub use network::{Network, Verdict, recv_from, send_to};
+pub use pair::{Cost, Pair, PairError, Peer};
 pub use relay::Relay;
+pub use setup::Setup;
 
 /// Locks past poison, so that a failed assertion is not buried under panics in destructors.
 fn lock<T: ?Sized>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {

@@ -1,4 +1,6 @@
 //! The testkit's own tests.
 
 mod network;
+mod noise_nn;
+mod pair;
 mod relay;
