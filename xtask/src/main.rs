@@ -1,0 +1,22 @@
+//! The project's chores, one module each. Run `cargo xtask --help`.
+
+#![forbid(unsafe_code)]
+
+mod interop;
+mod shell;
+
+use clap::Parser;
+
+/// The project's chores.
+#[derive(Debug, Parser)]
+#[command(bin_name = "cargo xtask")]
+enum Task {
+    /// Checks the protocols against outside test vectors and other implementations
+    Interop(interop::Args),
+}
+
+fn main() -> anyhow::Result<()> {
+    match Task::parse() {
+        Task::Interop(args) => interop::run(&args),
+    }
+}
