@@ -1,0 +1,318 @@
+//! The client's side of the handshake.
+//!
+//! The client names itself only to a server that it has authenticated, or under that server's
+//! ephemeral key. It lets quinn report rejected early data only when that is safe to send again.
+
+use std::sync::{Arc, Mutex};
+
+use firstflight_record::{Chain, Id, Identity, Record};
+use firstflight_session::{
+    ClientHandshake, Env, ErrorKind, HandshakeError, Output, RatchetPolicy, Secret, Session, Step,
+    Version,
+    aead::Cipher,
+    codec::Reader,
+    delivery::{Fate, Node, SentOffer, Verdict},
+    kdf::Transcript,
+    x25519::PublicKey,
+};
+
+use super::{
+    messages::{self, Confirmation, Hello, Offer},
+    schedule::{self, Early, Fresh},
+};
+use crate::{
+    VERSION,
+    exchange::{Authenticator, Carrier, KeyPair, Section, ServerId, UserKeys},
+    lock,
+};
+
+/// Connects a quinn endpoint to a server that has one of the trusted ids.
+///
+/// Clones share the newest record. [`ServerConfig`](crate::ServerConfig) has an example.
+#[derive(Clone, Debug)]
+pub struct ClientConfig {
+    trusted: Vec<Id>,
+    identity: Option<Identity>,
+    alpns: Vec<Vec<u8>>,
+    early_data: bool,
+    ratchet: Option<RatchetPolicy>,
+    env: Env,
+    record: Arc<Mutex<Option<Record>>>,
+    user_keys: Arc<UserKeys>,
+}
+
+impl ClientConfig {
+    /// An anonymous client that sends no early data.
+    pub fn new(trusted: &[Id]) -> Self {
+        Self {
+            trusted: trusted.to_vec(),
+            identity: None,
+            alpns: Vec::new(),
+            early_data: false,
+            ratchet: None,
+            env: Env::default(),
+            record: Arc::default(),
+            user_keys: Arc::default(),
+        }
+    }
+
+    /// Authenticates as this user.
+    #[must_use]
+    pub fn with_identity(mut self, identity: impl Into<Option<Identity>>) -> Self {
+        self.identity = identity.into();
+        self
+    }
+
+    /// Gives the server's record, which only early data needs. One that is not valid, not from a
+    /// trusted id or without a MinimaLT section is not used.
+    #[must_use]
+    pub fn with_record(mut self, record: impl Into<Option<Record>>) -> Self {
+        self.record = Arc::new(Mutex::new(record.into()));
+        self
+    }
+
+    /// Sends early data when there is a record. It is delivered at most once, but **it is forward
+    /// secret only once the server has retired the record's key**.
+    #[must_use]
+    pub fn with_early_data_not_forward_secret(mut self) -> Self {
+        self.early_data = true;
+        self
+    }
+
+    /// Offers these application protocols.
+    #[must_use]
+    pub fn with_alpns(mut self, alpns: impl IntoIterator<Item = impl AsRef<[u8]>>) -> Self {
+        self.alpns = alpns
+            .into_iter()
+            .map(|alpn| alpn.as_ref().to_vec())
+            .collect();
+        self
+    }
+
+    /// Erases keys during a connection, with the ratchet. It runs if either side asks.
+    #[must_use]
+    pub fn with_ratchet(mut self, policy: RatchetPolicy) -> Self {
+        self.ratchet = Some(policy);
+        self
+    }
+
+    /// Replaces the clock and the randomness.
+    #[must_use]
+    pub fn with_env(mut self, env: Env) -> Self {
+        self.env = env;
+        self
+    }
+
+    /// The record for the next connection. A server replaces it when it has a newer key, if both
+    /// sides have early data on.
+    pub fn record(&self) -> Option<Record> {
+        lock(&self.record).clone()
+    }
+
+    fn usable_record(&self) -> Option<(Record, Section)> {
+        let record = self.record().filter(|record| {
+            self.early_data
+                && self.trusted.contains(&record.id())
+                && record.is_valid_at(self.env.clock.wall())
+        })?;
+        Section::of(&record, Carrier::Quic).map(|section| (record, section))
+    }
+
+    fn authenticate(
+        &self,
+        server: &ServerId,
+        binding: &Secret,
+    ) -> Result<Option<Authenticator>, HandshakeError> {
+        let Some(identity) = &self.identity else {
+            return Ok(None);
+        };
+        let key = self.user_keys.at_client(identity, server)?;
+        Ok(Some(key.authenticate(binding, &[])))
+    }
+
+    fn check(&self, chain: &Chain) -> Result<(), HandshakeError> {
+        if !self.trusted.contains(&chain.id()) {
+            let detail = format!("the server says that it is {}", chain.id());
+            return Err(HandshakeError::new(ErrorKind::WrongServer, detail));
+        }
+        Ok(chain.check(self.env.clock.wall())?)
+    }
+}
+
+impl ClientHandshake for ClientConfig {
+    fn version(&self) -> Version {
+        VERSION
+    }
+
+    fn start(
+        self: Arc<Self>,
+        _: &str,
+        parameters: &[u8],
+        out: &mut Output,
+    ) -> Result<Box<dyn Session>, HandshakeError> {
+        let (pair, cipher) = (KeyPair::generate(&*self.env.random), Cipher::preferred());
+        let record = self.usable_record();
+        let mut message = Vec::new();
+        Hello {
+            cipher,
+            share: pair.share(),
+            parameters,
+            alpns: self.alpns.iter().map(Vec::as_slice).collect(),
+            wants_ratchet: self.ratchet.is_some(),
+            wants_record: self.early_data,
+            offer: record.as_ref().map(|(record, section)| Offer {
+                share: section.share,
+                limits: record.limits(),
+            }),
+        }
+        .encode(&mut message);
+
+        let mut offered = None;
+        if let Some((record, section)) = record {
+            let server = ServerId::from(record.chain());
+            let early = Early::new(
+                pair.initiate(Carrier::Quic, &server, &section.share)?,
+                &message,
+            );
+            let mut sealed = messages::encode_user(self.authenticate(&server, &early.binding())?);
+            let tag = early.key(cipher).seal(0u64, &[], &mut sealed);
+            message.extend(sealed.iter().chain(&tag));
+            out.offer_early(cipher, early.traffic(), record.limits());
+            offered = Some(Offered {
+                server,
+                exchange: early.exchange,
+                sent: SentOffer::new(record.node(), self.env.clock.monotonic()),
+            });
+        }
+
+        let mut transcript = schedule::transcript();
+        transcript.add(&message);
+        out.send(message);
+        Ok(Box::new(ExpectReply {
+            config: self,
+            pair,
+            cipher,
+            transcript,
+            offered,
+        }))
+    }
+}
+
+struct Offered {
+    server: ServerId,
+    exchange: Secret,
+    sent: SentOffer,
+}
+
+struct ExpectReply {
+    config: Arc<ClientConfig>,
+    pair: KeyPair,
+    cipher: Cipher,
+    transcript: Transcript,
+    offered: Option<Offered>,
+}
+
+impl Session for ExpectReply {
+    fn receive(
+        mut self: Box<Self>,
+        message: &[u8],
+        out: &mut Output,
+    ) -> Result<Step, HandshakeError> {
+        let share = Reader::whole(message, "reply", PublicKey::decode)?;
+        self.transcript.add(message);
+        Ok(Step::expect(ExpectConfirmation {
+            fresh: Fresh::new(self.transcript, &self.pair.agree(&share)?, self.cipher, out),
+            config: self.config,
+            pair: self.pair,
+            offered: self.offered,
+        }))
+    }
+}
+
+struct ExpectConfirmation {
+    config: Arc<ClientConfig>,
+    pair: KeyPair,
+    fresh: Fresh,
+    offered: Option<Offered>,
+}
+
+impl Session for ExpectConfirmation {
+    fn receive(self: Box<Self>, message: &[u8], out: &mut Output) -> Result<Step, HandshakeError> {
+        let Self {
+            config,
+            pair,
+            fresh,
+            offered,
+        } = *self;
+        let malformed = |detail| HandshakeError::new(ErrorKind::Malformed, detail);
+        let (body, mac) = messages::split_mac(message)?;
+        let mut reader = Reader::new(body);
+        let chain = Chain::decode(&mut reader)?;
+        let confirmation = Reader::whole(reader.rest(), "confirmation", Confirmation::decode)?;
+        config.check(&chain)?;
+
+        let server = ServerId::from(&chain);
+        let exchange = match (&offered, confirmation.verdict) {
+            (Some(offered), Some(Verdict::Accepted)) if offered.server == server => {
+                offered.exchange.clone()
+            }
+            (None, None) | (Some(_), Some(Verdict::Refused(_))) => {
+                pair.initiate(Carrier::Quic, &server, &server.key.to_x25519())?
+            }
+            _ => return Err(malformed("the verdict does not fit the offer")),
+        };
+        let master = fresh.authenticate(&exchange, body);
+        master
+            .server_finished()
+            .verify(body, mac, ErrorKind::WrongServer)?;
+
+        if let Some(record) = confirmation.record {
+            *lock(&config.record) = Some(Record::verify(record, &[server.id])?);
+        }
+        let node = Node {
+            id: confirmation.node,
+            signing_key: *server.key.as_bytes(),
+        };
+        let fate = (offered.zip(confirmation.verdict)).map(|(offered, verdict)| {
+            offered
+                .sent
+                .judge(verdict, &node, config.env.clock.monotonic())
+        });
+        let user = match fate {
+            Some(Fate::Unknown(doubt)) => {
+                return Err(HandshakeError::new(
+                    ErrorKind::OutcomeUnknown,
+                    doubt.to_string(),
+                ));
+            }
+            Some(Fate::Accepted) => {
+                out.early_accepted();
+                None
+            }
+            Some(Fate::NotDelivered) | None => config.authenticate(&server, &master.binding())?,
+        };
+
+        match confirmation.alpn {
+            Some(alpn) if config.alpns.iter().any(|ours| ours == alpn) => out.alpn(alpn),
+            None if config.alpns.is_empty() => {}
+            _ => {
+                return Err(malformed(
+                    "the server chose an ALPN protocol that was not offered",
+                ));
+            }
+        }
+        if confirmation.ratchet {
+            out.ratchet(config.ratchet.unwrap_or_default(), config.env.clone());
+        } else if config.ratchet.is_some() {
+            return Err(HandshakeError::new(
+                ErrorKind::Unsupported,
+                "the server turned the ratchet off",
+            ));
+        }
+        out.peer_parameters(confirmation.parameters);
+        out.peer(server.id.into());
+        out.send(master.client_finished().append(messages::encode_user(user)));
+        master.release(out);
+        Ok(Step::Finished)
+    }
+}

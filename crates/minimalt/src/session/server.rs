@@ -1,0 +1,449 @@
+//! The server's side of the handshake.
+//!
+//! Early data is released only for an offer that opened, whose user is admitted, and whose client
+//! share has never been seen under its key.
+
+use std::{
+    net::SocketAddr,
+    sync::{Arc, Mutex, MutexGuard},
+    time::Duration,
+};
+
+use firstflight_record::{Credential, Id, Record, RecordError};
+use firstflight_session::{
+    Env, ErrorKind, HandshakeError, Limits, Output, RatchetPolicy, Secret, ServerHandshake,
+    Session, Step, UnixTime, Version,
+    codec::{DecodeError, Reader},
+    delivery::{NodeId, Refusal, Verdict},
+    select_alpn,
+    x25519::PublicKey,
+};
+
+use super::{
+    messages::{self, Confirmation, Hello, Offer},
+    schedule::{self, Early, Finished, Fresh},
+};
+use crate::{
+    Policy, SetupError, VERSION,
+    exchange::{Carrier, Host, KeyLimits, KeyPair, Keyring, Section},
+};
+
+/// QUIC pads a first packet to this length by itself.
+const QUIC_FIRST_PACKET_LEN: u16 = 1200;
+
+/// Accepts MinimaLT's handshake on a quinn endpoint.
+///
+/// A client that authenticates is reported as [`PeerIdentity::Ed25519`](firstflight_session::PeerIdentity). Clones share their keys and
+/// their credential, so finish configuring before you clone.
+///
+/// ```
+/// use firstflight_record::Identity;
+/// use firstflight_session::adapter;
+/// use minimalt::{ClientConfig, ServerConfig};
+///
+/// # #[tokio::main(flavor = "current_thread")]
+/// # async fn main() -> Result<(), Box<dyn std::error::Error>> {
+/// let (identity, anywhere) = (Identity::generate(), "127.0.0.1:0".parse()?);
+/// let client = adapter::client_endpoint(anywhere, ClientConfig::new(&[identity.id()]))?;
+/// let server = adapter::server_endpoint(anywhere, ServerConfig::new(identity)?)?;
+///
+/// let connecting = client.connect(server.local_addr()?, "localhost")?;
+/// let accepting = server.accept().await.ok_or("closed")?.accept()?;
+/// tokio::try_join!(connecting, accepting)?;
+/// # Ok(()) }
+/// ```
+#[derive(Clone, Debug)]
+pub struct ServerConfig {
+    alpns: Vec<Vec<u8>>,
+    policy: Policy,
+    early_data: bool,
+    ratchet: Option<RatchetPolicy>,
+    node: NodeId,
+    key_limits: KeyLimits,
+    env: Env,
+    state: Arc<Mutex<State>>,
+}
+
+#[derive(Debug)]
+struct State {
+    host: Arc<Host>,
+    keyring: Keyring,
+    /// The record that handshakes hand out, and the share in it.
+    record: Option<(PublicKey, Record)>,
+}
+
+/// The server's newest ephemeral key, for a record that someone else signs.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct PublishedKey {
+    /// The record's section of kind [`VERSION`].
+    pub section: Vec<u8>,
+    /// When the key is retired, unless it fills sooner. A record that outlasts it costs a round trip.
+    pub not_after: UnixTime,
+    /// When to call [`ServerConfig::published_key`] again.
+    pub refresh_in: Duration,
+}
+
+impl ServerConfig {
+    /// A server that admits everyone and takes no early data.
+    pub fn new(credential: impl Into<Credential>) -> Result<Self, SetupError> {
+        let (env, key_limits) = (Env::default(), KeyLimits::default());
+        let state = State {
+            host: Arc::new(Host::new(credential.into())?),
+            keyring: Keyring::new(key_limits, env.clone()),
+            record: None,
+        };
+        Ok(Self {
+            alpns: Vec::new(),
+            policy: Policy::anonymous(),
+            early_data: false,
+            ratchet: None,
+            node: NodeId::generate(&*env.random),
+            key_limits,
+            env,
+            state: Arc::new(Mutex::new(state)),
+        })
+    }
+
+    /// Accepts these application protocols, the preferred one first.
+    #[must_use]
+    pub fn with_alpns(mut self, alpns: impl IntoIterator<Item = impl AsRef<[u8]>>) -> Self {
+        self.alpns = alpns
+            .into_iter()
+            .map(|alpn| alpn.as_ref().to_vec())
+            .collect();
+        self
+    }
+
+    /// Admits only the users that `policy` does.
+    #[must_use]
+    pub fn with_policy(mut self, policy: Policy) -> Self {
+        self.policy = policy;
+        self
+    }
+
+    /// Takes early data. It is delivered at most once, but **it is forward secret only once its
+    /// key is retired**. Keys are retired during handshakes and in
+    /// [`published_key`](Self::published_key), so call that on the schedule that it gives.
+    #[must_use]
+    pub fn with_early_data_not_forward_secret(mut self) -> Self {
+        self.early_data = true;
+        self
+    }
+
+    /// Erases keys during a connection, with the ratchet. It runs if either side asks.
+    #[must_use]
+    pub fn with_ratchet(mut self, policy: RatchetPolicy) -> Self {
+        self.ratchet = Some(policy);
+        self
+    }
+
+    /// Keeps a node id across restarts, so that clients with old records can resend. Only one
+    /// process may have it at a time: take it from a locked
+    /// [`StateDir`](firstflight_record::StateDir).
+    #[must_use]
+    pub fn with_node_id(mut self, node: NodeId) -> Self {
+        self.node = node;
+        self.with_new_keys()
+    }
+
+    /// Retires each ephemeral key after this long. The default is 10 minutes.
+    #[must_use]
+    pub fn with_key_lifetime(mut self, lifetime: Duration) -> Self {
+        self.key_limits.set_lifetime(lifetime);
+        self.with_new_keys()
+    }
+
+    /// Retires each ephemeral key after this many offers. The default is 2²⁰.
+    #[must_use]
+    pub fn with_key_capacity(mut self, capacity: usize) -> Self {
+        self.key_limits.set_capacity(capacity);
+        self.with_new_keys()
+    }
+
+    /// Replaces the clock and the randomness.
+    #[must_use]
+    pub fn with_env(mut self, env: Env) -> Self {
+        self.env = env;
+        self.with_new_keys()
+    }
+
+    fn with_new_keys(mut self) -> Self {
+        let state = State {
+            host: self.state().host.clone(),
+            keyring: Keyring::new(self.key_limits, self.env.clone()),
+            record: None,
+        };
+        self.state = Arc::new(Mutex::new(state));
+        self
+    }
+
+    /// Replaces the credential for the handshakes that start from now on.
+    pub fn set_credential(&self, credential: impl Into<Credential>) -> Result<(), SetupError> {
+        let host = Arc::new(Host::new(credential.into())?);
+        let mut state = self.state();
+        state.host = host;
+        state.record = None;
+        Ok(())
+    }
+
+    /// Retires the keys that are due, and returns the one to publish.
+    pub fn published_key(&self) -> PublishedKey {
+        self.publish(&mut self.state().keyring)
+    }
+
+    /// Signs a record for the newest key. `limits` are those of the endpoint's transport settings.
+    pub fn record(&self, addresses: &[SocketAddr], limits: Limits) -> Result<Record, RecordError> {
+        self.sign(&mut self.state(), addresses, limits)
+    }
+
+    fn publish(&self, keyring: &mut Keyring) -> PublishedKey {
+        let refresh_in = keyring.maintain();
+        let (share, left) = keyring.newest();
+        let section = Section {
+            carrier: Carrier::Quic,
+            share,
+            first_packet_len: QUIC_FIRST_PACKET_LEN,
+        };
+        PublishedKey {
+            section: section.to_bytes(),
+            not_after: self.env.clock.wall() + left,
+            refresh_in,
+        }
+    }
+
+    fn sign(
+        &self,
+        state: &mut State,
+        addresses: &[SocketAddr],
+        limits: Limits,
+    ) -> Result<Record, RecordError> {
+        let (key, now) = (self.publish(&mut state.keyring), self.env.clock.wall());
+        Record::builder(
+            self.node,
+            Record::next_serial(0, now),
+            now - crate::CLOCK_SKEW,
+            key.not_after,
+        )
+        .addresses(addresses.iter().copied())
+        .alpns(&self.alpns)
+        .limits(limits)
+        .section(VERSION, key.section)
+        .sign(&state.host.credential)
+    }
+
+    /// A record for a client that does not know the newest key.
+    fn fresher_record(&self, known: Option<PublicKey>, limits: Limits) -> Option<Record> {
+        let mut state = self.state();
+        state.keyring.maintain();
+        let share = state.keyring.newest().0;
+        if known == Some(share) {
+            return None;
+        }
+        let chain = state.host.credential.chain();
+        let current = |(named, record): &(PublicKey, Record)| {
+            *named == share && record.limits() == limits && *record.chain() == chain
+        };
+        if !state.record.as_ref().is_some_and(current) {
+            state.record = Some((share, self.sign(&mut state, &[], limits).ok()?));
+        }
+        state.record.as_ref().map(|(_, record)| record.clone())
+    }
+
+    fn state(&self) -> MutexGuard<'_, State> {
+        crate::lock(&self.state)
+    }
+}
+
+impl ServerHandshake for ServerConfig {
+    fn version(&self) -> Version {
+        VERSION
+    }
+
+    fn start(self: Arc<Self>, parameters: Vec<u8>) -> Box<dyn Session> {
+        let host = self.state().host.clone();
+        Box::new(ExpectHello {
+            config: self,
+            host,
+            parameters,
+        })
+    }
+}
+
+struct ExpectHello {
+    config: Arc<ServerConfig>,
+    host: Arc<Host>,
+    parameters: Vec<u8>,
+}
+
+/// An offer that opened, and its user.
+struct Opened(Early, Option<Id>);
+
+impl ExpectHello {
+    fn open(&self, hello: &Hello<'_>, offer: Offer, clear: &[u8], sealed: &[u8]) -> Option<Opened> {
+        let keys = self.config.state().keyring.keys();
+        let key = keys
+            .into_iter()
+            .flatten()
+            .find(|key| key.share() == offer.share)?;
+        let early = Early::new(
+            key.respond(Carrier::Quic, &self.host.name, &hello.share)
+                .ok()?,
+            clear,
+        );
+        let mut sealed = sealed.to_vec();
+        let user =
+            match messages::decode_user(early.key(hello.cipher).open(0u64, &[], &mut sealed).ok()?)
+                .ok()?
+            {
+                Some(authenticator) => {
+                    Some(self.host.verify(&authenticator, &early.binding(), &[])?)
+                }
+                None => None,
+            };
+        self.config
+            .policy
+            .admits(user.as_ref())
+            .then_some(Opened(early, user))
+    }
+
+    fn judge(
+        &self,
+        opened: Option<Opened>,
+        share: &PublicKey,
+        client: &PublicKey,
+    ) -> Result<Opened, Refusal> {
+        let keyring = &mut self.config.state().keyring;
+        match opened {
+            Some(opened) => keyring.accept(share, client).map(|()| opened),
+            None => Err(keyring.withdraw(share, client)),
+        }
+    }
+}
+
+impl Session for ExpectHello {
+    fn receive(self: Box<Self>, message: &[u8], out: &mut Output) -> Result<Step, HandshakeError> {
+        let (config, host) = (&self.config, &self.host);
+        let mut reader = Reader::new(message);
+        let hello = Hello::decode(&mut reader)?;
+        let (clear, sealed) = message.split_at(message.len() - reader.rest().len());
+        if hello.offer.is_none() && !sealed.is_empty() {
+            return Err(DecodeError::Trailing("hello").into());
+        }
+        let alpn = select_alpn(&config.alpns, &hello.alpns)?;
+        let pair = KeyPair::generate(&*config.env.random);
+        let shared = pair.agree(&hello.share)?;
+
+        let limits = (config
+            .early_data
+            .then(|| Limits::from_parameters(&self.parameters)))
+        .transpose()?;
+        let usable = hello
+            .offer
+            .filter(|offer| limits.is_some_and(|limits| limits.covers(&offer.limits)));
+        let judged = hello.offer.map(|offer| {
+            let opened = usable.and_then(|offer| self.open(&hello, offer, clear, sealed));
+            self.judge(opened, &offer.share, &hello.share)
+        });
+        let verdict = judged.as_ref().map(|judged| match judged {
+            Ok(_) => Verdict::Accepted,
+            Err(refusal) => Verdict::Refused(*refusal),
+        });
+        let exchange = match judged {
+            Some(Ok(Opened(early, user))) => {
+                out.accept_early(hello.cipher, early.traffic());
+                report(user, out);
+                early.exchange
+            }
+            _ => host
+                .long_term
+                .respond(Carrier::Quic, &host.name, &hello.share)?,
+        };
+
+        out.peer_parameters(hello.parameters);
+        if let Some(alpn) = alpn {
+            out.alpn(alpn);
+        }
+        let mut transcript = schedule::transcript();
+        transcript.add(message);
+        transcript.add(pair.share().as_bytes());
+        out.send(pair.share().as_bytes().to_vec());
+        let fresh = Fresh::new(transcript, &shared, hello.cipher, out);
+
+        let record = (limits.filter(|_| hello.wants_record))
+            .and_then(|limits| config.fresher_record(usable.map(|offer| offer.share), limits));
+        let ratchet = hello.wants_ratchet || config.ratchet.is_some();
+        let mut body = Vec::new();
+        host.credential.chain().encode(&mut body);
+        Confirmation {
+            node: config.node,
+            verdict,
+            parameters: &self.parameters,
+            alpn,
+            ratchet,
+            record: record.as_ref().map(Record::as_bytes),
+        }
+        .encode(&mut body);
+        let master = fresh.authenticate(&exchange, &body);
+        out.send(master.server_finished().append(body));
+        if ratchet {
+            out.ratchet(config.ratchet.unwrap_or_default(), config.env.clone());
+        }
+
+        let next = ExpectFinished {
+            finished: master.client_finished(),
+            binding: (verdict != Some(Verdict::Accepted)).then(|| master.binding()),
+            policy: config.policy.clone(),
+            host: self.host,
+        };
+        master.release(out);
+        Ok(Step::expect(next))
+    }
+}
+
+struct ExpectFinished {
+    host: Arc<Host>,
+    policy: Policy,
+    finished: Finished,
+    /// `None` if the offer has settled who the user is.
+    binding: Option<Secret>,
+}
+
+impl Session for ExpectFinished {
+    fn receive(self: Box<Self>, message: &[u8], out: &mut Output) -> Result<Step, HandshakeError> {
+        let (body, mac) = messages::split_mac(message)?;
+        self.finished.verify(body, mac, ErrorKind::Forged)?;
+        let user = match (messages::decode_user(body)?, self.binding) {
+            (None, None) => return Ok(Step::Finished),
+            (Some(_), None) => return Err(DecodeError::Invalid("second user").into()),
+            (None, Some(_)) => None,
+            (Some(authenticator), Some(binding)) => {
+                let forged = || {
+                    HandshakeError::new(
+                        ErrorKind::Forged,
+                        "the user's authenticator does not match",
+                    )
+                };
+                Some(
+                    self.host
+                        .verify(&authenticator, &binding, &[])
+                        .ok_or_else(forged)?,
+                )
+            }
+        };
+        if !self.policy.admits(user.as_ref()) {
+            return Err(HandshakeError::new(
+                ErrorKind::ClientRefused,
+                "the server's policy does not admit this user",
+            ));
+        }
+        report(user, out);
+        Ok(Step::Finished)
+    }
+}
+
+fn report(user: Option<Id>, out: &mut Output) {
+    if let Some(user) = user {
+        out.peer(user.into());
+    }
+}
