@@ -30,7 +30,7 @@ pub use error::{ErrorKind, HandshakeError};
 pub use limits::Limits;
 pub use output::{Action, Output, PeerIdentity, Secrets};
 pub use quinn_proto::Side;
-pub use ratchet::RatchetPolicy;
+pub use ratchet::{Ratchet, RatchetPolicy};
 pub use secret::Secret;
 pub use session::{ClientHandshake, ServerHandshake, Session, Step, Version, select_alpn};
 pub use table::Table;

@@ -2,7 +2,7 @@
 
 use std::{any::Any, sync::Arc};
 
-use crate::Version;
+use crate::{Ratchet, Version};
 
 /// The outcome of a custom handshake. quinn's `handshake_data` downcasts to this.
 #[derive(Clone, Debug)]
@@ -16,6 +16,8 @@ pub struct Negotiated {
     pub server_name: Option<String>,
     /// Whether the server took the client's early data.
     pub early_accepted: bool,
+    /// The connection's ratchet, if the handshake has one and has produced its traffic keys.
+    pub ratchet: Option<Ratchet>,
     pub(super) details: Option<Arc<dyn Any + Send + Sync>>,
 }
 
@@ -26,6 +28,7 @@ impl Negotiated {
             alpn: None,
             server_name: None,
             early_accepted: false,
+            ratchet: None,
             details: None,
         }
     }

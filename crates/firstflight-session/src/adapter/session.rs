@@ -23,8 +23,8 @@ use super::{
     keys::{header_key, packet_key},
 };
 use crate::{
-    Action, ErrorKind, HandshakeError, Output, PeerIdentity, Secret, Secrets, Session, Step,
-    Version, aead::Cipher, kdf,
+    Action, Env, ErrorKind, HandshakeError, Output, PeerIdentity, RatchetPolicy, Secret, Secrets,
+    Session, Step, Version, aead::Cipher, kdf, ratchet::RatchetKeys,
 };
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -49,8 +49,9 @@ pub(super) struct Adapter {
     outgoing: Vec<u8>,
     /// quinn asks for early keys once, through a shared reference. The secret is erased then.
     early: Mutex<Option<(Cipher, Secret)>>,
-    /// The newest traffic secrets, from which the next key phase derives.
-    traffic: Option<Secrets>,
+    /// What the handshake asked of the ratchet, until the traffic secrets come.
+    ratchet: Option<(RatchetPolicy, Env)>,
+    traffic: Option<Traffic>,
     exporter: Option<Secret>,
     /// The server's limits as the client's record or ticket gave them.
     promised_parameters: Option<TransportParameters>,
@@ -58,6 +59,13 @@ pub(super) struct Adapter {
     peer: Option<PeerIdentity>,
     negotiated: Negotiated,
     key_log: Option<Log>,
+}
+
+/// Where the keys of quinn's next key phase come from.
+enum Traffic {
+    /// The newest traffic secrets.
+    Phased(Secrets),
+    Ratcheted(RatchetKeys),
 }
 
 /// A key log, and the hash of the client's first message, which stands in for TLS's client random.
@@ -81,6 +89,7 @@ impl Adapter {
             flights: VecDeque::new(),
             outgoing: Vec::new(),
             early: Mutex::new(None),
+            ratchet: None,
             traffic: None,
             exporter: None,
             promised_parameters: None,
@@ -123,12 +132,14 @@ impl Adapter {
                 self.log("SERVER_HANDSHAKE_TRAFFIC_SECRET", &secrets.server);
                 self.end_level(secrets.keys(self.side), Level::Handshake);
             }
-            (Action::Ratchet { .. }, Level::Initial | Level::Handshake, _) => {}
+            (Action::Ratchet { policy, env }, Level::Initial | Level::Handshake, _) => {
+                self.ratchet = Some((policy, env));
+            }
             (Action::TrafficSecrets { secrets, exporter }, Level::Handshake, _) => {
                 self.log("CLIENT_TRAFFIC_SECRET_0", &secrets.client);
                 self.log("SERVER_TRAFFIC_SECRET_0", &secrets.server);
-                self.end_level(secrets.keys(self.side), Level::Traffic);
-                self.traffic = Some(secrets);
+                let keys = self.start_traffic(secrets);
+                self.end_level(keys, Level::Traffic);
                 self.exporter = Some(exporter);
             }
             (Action::PeerParameters(bytes), ..) => {
@@ -146,6 +157,23 @@ impl Adapter {
             }
         }
         Ok(())
+    }
+
+    fn start_traffic(&mut self, secrets: Secrets) -> Keys {
+        let header = secrets.pair(self.side, header_key);
+        let (packet, traffic) = match self.ratchet.take() {
+            Some((policy, env)) => {
+                let ratchet = RatchetKeys::new(self.side, &secrets, policy, env);
+                self.negotiated.ratchet = Some(ratchet.handle());
+                (ratchet.next_phase(), Traffic::Ratcheted(ratchet))
+            }
+            None => (
+                secrets.pair(self.side, packet_key),
+                Traffic::Phased(secrets),
+            ),
+        };
+        self.traffic = Some(traffic);
+        Keys { header, packet }
     }
 
     fn end_level(&mut self, keys: Keys, next: Level) {
@@ -273,9 +301,13 @@ impl crypto::Session for Adapter {
     }
 
     fn next_1rtt_keys(&mut self) -> Option<KeyPair<Box<dyn PacketKey>>> {
-        let secrets = self.traffic.as_mut()?;
-        secrets.update();
-        Some(secrets.pair(self.side, packet_key))
+        Some(match self.traffic.as_mut()? {
+            Traffic::Phased(secrets) => {
+                secrets.update();
+                secrets.pair(self.side, packet_key)
+            }
+            Traffic::Ratcheted(ratchet) => ratchet.next_phase(),
+        })
     }
 
     fn is_valid_retry(&self, original: &ConnectionId, header: &[u8], payload: &[u8]) -> bool {

@@ -1,15 +1,52 @@
 //! The Diffie-Hellman ratchet, which heals a connection after its keys leak.
+//!
+//! The two sides trade fresh X25519 shares inside packet protection, and each exchange starts a new
+//! *epoch* with new keys. Someone who copies one side's state and then only listens can read that
+//! epoch, at most one more, and none whose keys were erased before the copy.
+//!
+//! [`state`] is the protocol, [`epoch`] its key schedule, and [`keys`] fits it into quinn.
+
+mod epoch;
+mod keys;
+mod state;
+#[cfg(test)]
+mod tests;
 
 use std::time::Duration;
 
-/// When a connection's ratchet takes a step by itself.
+pub use keys::Ratchet;
+pub(crate) use keys::RatchetKeys;
+
+/// When a connection's ratchet takes a step by itself. A step that either side starts moves both.
+///
+/// ```
+/// # use std::time::Duration;
+/// # use firstflight_session::RatchetPolicy;
+/// let policy = RatchetPolicy::default().with_interval(Duration::from_secs(10));
+/// assert_eq!(policy.packets, 1 << 20);
+/// ```
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct RatchetPolicy {
-    /// The longest time between steps, while packets flow.
+    /// A step starts once an epoch is this old and packets flow. The default is 2 minutes.
     pub interval: Duration,
-    /// The most packets between steps.
+    /// A step starts once this side has sent this many packets in an epoch, or half of what the
+    /// cipher allows if that is fewer. The default is 2²⁰.
     pub packets: u64,
+}
+
+impl RatchetPolicy {
+    /// Sets [`interval`](Self::interval).
+    #[must_use]
+    pub fn with_interval(self, interval: Duration) -> Self {
+        Self { interval, ..self }
+    }
+
+    /// Sets [`packets`](Self::packets).
+    #[must_use]
+    pub fn with_packets(self, packets: u64) -> Self {
+        Self { packets, ..self }
+    }
 }
 
 impl Default for RatchetPolicy {
