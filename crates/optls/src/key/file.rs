@@ -110,21 +110,23 @@ impl DhKey {
 
     /// The text form: PKCS#8 version 1 in PEM.
     pub fn to_pem(&self) -> Zeroizing<String> {
-        let inner = match self.public.curve() {
+        let document = match self.public.curve() {
             Curve::X25519 => {
                 let key = OctetStringRef::new(self.secret.expose()).expect(ENCODES);
-                Zeroizing::new(key.to_der().expect(ENCODES))
+                let key = Zeroizing::new(key.to_der().expect(ENCODES));
+                let info = PrivateKeyInfoRef::new(
+                    Curve::X25519.algorithm(),
+                    OctetStringRef::new(&key).expect(ENCODES),
+                );
+                SecretDocument::encode_msg(&info).expect(ENCODES)
             }
             #[cfg(feature = "tls")]
             Curve::P256 => {
                 let key = p256::SecretKey::from_slice(self.secret.expose())
                     .expect("the scalar is in range");
-                key.to_sec1_der().expect(ENCODES)
+                pkcs8::EncodePrivateKey::to_pkcs8_der(&key).expect(ENCODES)
             }
         };
-        let inner = OctetStringRef::new(&inner).expect(ENCODES);
-        let info = PrivateKeyInfoRef::new(self.public.curve().algorithm(), inner);
-        let document = SecretDocument::encode_msg(&info).expect(ENCODES);
         document
             .to_pem("PRIVATE KEY", LineEnding::LF)
             .expect(ENCODES)

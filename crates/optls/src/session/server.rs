@@ -71,13 +71,9 @@ impl ServerConfig {
         };
         let branch = StaticBranch::new(&secret);
         if !branch.verify(offer.binder(), bound, binder) {
-            let kind = if offer.is_external {
-                ErrorKind::ClientRefused
-            } else {
-                ErrorKind::Forged
-            };
+            // Nothing tells which of the two sides has the wrong key.
             return Err(HandshakeError::new(
-                kind,
+                ErrorKind::Forged,
                 "the pre-shared key is unknown or wrong",
             ));
         }

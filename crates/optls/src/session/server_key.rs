@@ -2,7 +2,7 @@
 //!
 //! A server that can sign makes its own keys. Each lasts a day and is replaced halfway, so that a
 //! client that has cached one can use it until it expires. Renewal happens in the first handshake
-//! or record that needs it, so there is no timer.
+//! or record that needs it, so there is no timer. While the signer fails, the last delegation serves.
 
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
@@ -155,22 +155,31 @@ impl Keys {
         if let Some(known) = live.iter().find(|live| Some(live.name) == hello.known_key) {
             return Ok((known.key.clone(), Vec::new()));
         }
-        let newest = &mut live[0];
-        let key = newest.key.clone();
+        let (key, period) = (live[0].key.clone(), live[0].period);
         let clock_agrees =
-            [0, CLOCK_STEP].map(|s| newest.period.contains(hello.time + Duration::from_secs(s)));
-        let credential = match source {
-            ServerKey::Certified(certified) => certified.credential().as_bytes().to_vec(),
-            ServerKey::Renewing(issuer) if clock_agrees == [true; 2] => {
-                newest.delegation(issuer)?
+            [0, CLOCK_STEP].map(|s| period.contains(hello.time + Duration::from_secs(s)));
+        match source {
+            ServerKey::Certified(certified) => {
+                Ok((key, certified.credential().as_bytes().to_vec()))
             }
+            ServerKey::Renewing(issuer) if clock_agrees == [true; 2] => match live[0]
+                .delegation(issuer)
+            {
+                Ok(delegation) => Ok((key, delegation)),
+                Err(error) => {
+                    tracing::warn!(%error, "cannot delegate to the newest semi-static key");
+                    let signed = |live: &Live| Some((live.key.clone(), live.delegation.clone()?.0));
+                    Ok(live.iter().find_map(signed).ok_or(error)?)
+                }
+            },
             ServerKey::Renewing(issuer) | ServerKey::PerNonce(issuer) => {
                 let issuer = issuer.clone();
                 drop(guard);
-                issuer.sign(key.public(), Role::Server, Bound::Nonce(hello.nonce))?
+                let delegation =
+                    issuer.sign(key.public(), Role::Server, Bound::Nonce(hello.nonce))?;
+                Ok((key, delegation))
             }
-        };
-        Ok((key, credential))
+        }
     }
 
     pub(super) fn record_section(&self, env: &Env) -> Result<Vec<u8>, Error> {

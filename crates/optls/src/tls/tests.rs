@@ -1,1 +1,259 @@
+//! Tests that play a dishonest peer or misuse rustls, and so need the crate's insides.
 
+use std::io::{Read, Write};
+use std::sync::Arc;
+use std::time::Duration;
+
+use firstflight_record::Identity;
+use rustls::client::danger::ServerCertVerifier;
+use rustls::crypto::CryptoProvider;
+use rustls::{ClientConnection, Connection, ServerConnection};
+
+use super::scope::Scope;
+use super::verify::Verifier;
+use super::{Client, Scheme, Server, provider};
+use crate::credential::Bound;
+use crate::{CertifiedKey, Credential, Curve, DhKey, Error, Issuer, Period, Role, Trust};
+
+fn identity() -> Identity {
+    Identity::from_seed(&[1; 32])
+}
+
+fn trust() -> Trust {
+    identity().id().into()
+}
+
+fn signed(key: &DhKey, role: Role, bound: Bound) -> Credential {
+    Credential::from_bytes(
+        &Issuer::from(identity())
+            .sign(key.public(), role, bound)
+            .unwrap(),
+    )
+    .unwrap()
+}
+
+fn for_days(days: u64) -> Bound {
+    Bound::Period(Period::from_now(Duration::from_secs(days * 86_400)))
+}
+
+fn certified(curve: Curve, role: Role, bound: Bound) -> CertifiedKey {
+    let key = DhKey::generate(curve);
+    CertifiedKey::new(signed(&key, role, bound), key).unwrap()
+}
+
+fn stolen(curve: Curve, role: Role) -> CertifiedKey {
+    CertifiedKey::mismatched(
+        signed(&DhKey::generate(curve), role, for_days(1)),
+        DhKey::generate(curve),
+    )
+}
+
+/// A bare rustls connection, and the scope that it runs in, if any.
+struct End(Connection, Option<Scope>);
+
+impl End {
+    fn client(config: rustls::ClientConfig) -> Self {
+        let connection = ClientConnection::new(Arc::new(config), "server.test".try_into().unwrap());
+        Self(connection.unwrap().into(), Some(Scope::default()))
+    }
+
+    fn of(mut client: Client, mut server: Server) -> [Self; 2] {
+        let connection = ServerConnection::new(Arc::new(server.rustls_mut().clone()));
+        [
+            Self::client(client.rustls_mut().clone()),
+            Self(connection.unwrap().into(), Some(Scope::default())),
+        ]
+    }
+
+    fn output(&mut self) -> Vec<u8> {
+        let mut bytes = Vec::new();
+        while self.0.wants_write() {
+            self.0.write_tls(&mut bytes).unwrap();
+        }
+        bytes
+    }
+
+    fn input(&mut self, mut bytes: &[u8]) -> Result<(), rustls::Error> {
+        while !bytes.is_empty() {
+            self.0.read_tls(&mut bytes).unwrap();
+            match &mut self.1 {
+                Some(scope) => scope.enter(|| self.0.process_new_packets())?,
+                None => self.0.process_new_packets()?,
+            };
+        }
+        Ok(())
+    }
+
+    fn scope(&self) -> &Scope {
+        self.1.as_ref().unwrap()
+    }
+}
+
+/// Runs the handshake, and then sends a word from the client to the server.
+fn talk([client, server]: &mut [End; 2]) -> Result<(), rustls::Error> {
+    client.0.writer().write_all(b"word").unwrap();
+    for _ in 0..3 {
+        server.input(&client.output())?;
+        client.input(&server.output())?;
+    }
+    let mut word = [0; 4];
+    server.0.reader().read_exact(&mut word).unwrap();
+    assert_eq!(&word, b"word");
+    Ok(())
+}
+
+fn client_for(scheme: Scheme) -> Client {
+    Client::builder(trust()).with_schemes(&[scheme]).build()
+}
+
+fn server_for(scheme: Scheme) -> Server {
+    Server::builder(certified(scheme.curve(), Role::Server, for_days(1))).build()
+}
+
+#[test]
+fn a_wrong_server_key_is_named_in_every_scheme() {
+    for scheme in Scheme::ALL {
+        let mut ends = End::of(
+            client_for(scheme),
+            Server::builder(stolen(scheme.curve(), Role::Server)).build(),
+        );
+        assert!(talk(&mut ends).is_err());
+        assert_eq!(ends[1].scope().authentication.server, Some(scheme));
+        assert_eq!(ends[0].scope().failure, Some(Error::WrongKey));
+    }
+}
+
+#[test]
+fn a_wrong_client_key_is_named() {
+    for curve in [Curve::X25519, Curve::P256] {
+        let client = Client::builder(trust())
+            .with_key(stolen(curve, Role::Client))
+            .build();
+        let server = Server::builder(certified(curve, Role::Server, for_days(1)))
+            .with_client_auth(trust(), None);
+        let mut ends = End::of(client, server.build());
+        assert!(talk(&mut ends).is_err());
+        assert_eq!(
+            ends[0].scope().authentication.client,
+            Some(Scheme::for_client(curve))
+        );
+        assert_eq!(ends[1].scope().failure, Some(Error::WrongKey));
+    }
+}
+
+#[test]
+fn an_over_long_delegation_and_one_for_a_nonce_are_named() {
+    let too_long = Error::TooLong {
+        seconds: 8 * 86_400,
+    };
+    for (bound, error) in [
+        (for_days(8), too_long),
+        (Bound::Nonce([0; 32]), Error::WrongNonce),
+    ] {
+        let server = Server::builder(certified(Curve::X25519, Role::Server, bound)).build();
+        let mut ends = End::of(client_for(Scheme::X25519), server);
+        assert!(talk(&mut ends).is_err());
+        assert_eq!(ends[0].scope().failure, Some(error));
+    }
+}
+
+#[test]
+fn a_low_order_share_and_a_point_off_the_curve_are_named() {
+    let cases = [
+        (Scheme::X25519, [0, 29, 0, 32], 0, 32, Error::LowOrder),
+        (
+            Scheme::P256,
+            [0, 23, 0, 65],
+            1,
+            64,
+            Error::BadPoint(Curve::P256),
+        ),
+    ];
+    for (scheme, header, skip, len, error) in cases {
+        let spoil = |mut hello: Vec<u8>| {
+            let share = hello.windows(4).rposition(|bytes| bytes == header).unwrap() + 4;
+            hello[share + skip..][..len].fill(0);
+            hello
+        };
+        let [mut client, mut server] = End::of(client_for(scheme), server_for(scheme));
+        assert!(server.input(&spoil(client.output())).is_err());
+        assert_eq!(server.scope().failure.as_ref(), Some(&error));
+
+        let [mut client, mut server] = End::of(client_for(scheme), server_for(scheme));
+        server.input(&client.output()).unwrap();
+        let flight = server.output();
+        let hello = &flight[..5 + usize::from(flight[4]) + 256 * usize::from(flight[3])];
+        assert!(client.input(&spoil(hello.to_vec())).is_err());
+        assert_eq!(client.scope().failure, Some(error));
+    }
+}
+
+/// A client with rustls's own key schedule can talk exactly when the scheme is not mixed.
+#[test]
+fn only_a_mixed_scheme_changes_the_master_secret() {
+    for scheme in Scheme::ALL {
+        let stock = CryptoProvider {
+            cipher_suites: vec![rustls::crypto::ring::cipher_suite::TLS13_AES_128_GCM_SHA256],
+            ..(*provider::provider([scheme.curve()])).clone()
+        };
+        let verifier = Verifier::<dyn ServerCertVerifier> {
+            trust: trust(),
+            schemes: vec![scheme],
+            signed: None,
+        };
+        let config = rustls::ClientConfig::builder_with_provider(Arc::new(stock))
+            .with_protocol_versions(&[&rustls::version::TLS13])
+            .unwrap()
+            .dangerous()
+            .with_custom_certificate_verifier(Arc::new(verifier))
+            .with_no_client_auth();
+        let mut ends = End::of(client_for(scheme), server_for(scheme));
+        ends[0] = End::client(config);
+        let expected = if scheme.is_mixed() {
+            Err(rustls::Error::DecryptError)
+        } else {
+            Ok(())
+        };
+        assert_eq!(talk(&mut ends), expected);
+        assert_eq!(ends[0].scope().authentication.server, Some(scheme));
+    }
+}
+
+#[test]
+fn a_missing_scope_fails_closed() {
+    for side in [0, 1] {
+        let mut ends = End::of(client_for(Scheme::X25519), server_for(Scheme::X25519));
+        ends[side].1 = None;
+        assert!(talk(&mut ends).is_err());
+        assert!(ends[side].0.is_handshaking());
+    }
+
+    // The master secret's hook has no way to fail, so it must not give the unmixed secret.
+    let master = || {
+        let suite = provider::provider([Curve::X25519]).cipher_suites[0]
+            .tls13()
+            .unwrap();
+        suite
+            .hkdf_provider
+            .extract_from_zero_ikm(Some(&[1; 32]))
+            .expand_block(&[])
+            .as_ref()
+            .to_vec()
+    };
+    assert_eq!(
+        Scope::default().enter(master),
+        Scope::default().enter(master)
+    );
+    assert_ne!(Scope::default().enter(master), master());
+}
+
+#[test]
+fn code_points_are_private_and_unknown_to_rustls() {
+    for scheme in Scheme::ALL {
+        assert!(matches!(
+            scheme.code(),
+            rustls::SignatureScheme::Unknown(0xfe00..)
+        ));
+        assert_eq!(Scheme::from_code(scheme.code()), Some(scheme));
+    }
+}
