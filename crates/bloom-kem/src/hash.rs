@@ -2,7 +2,6 @@
 //! two of them share an input.
 
 use sha2::{Digest as _, Sha512};
-use zeroize::Zeroizing;
 
 use crate::curve::{Fp12, Scalar};
 use crate::params::Shape;
@@ -50,13 +49,14 @@ pub(crate) fn message(body: &[u8], ad: &[u8]) -> Digest {
     prefix(&hash("bloom-kem 1 sign", &[body, ad]))
 }
 
+/// Leaves secrets on the stack, for the caller to scrub.
 pub(crate) fn shared_key(
     key_id: &Digest,
     z: &Fp12,
     ciphertext: &Ciphertext,
     message: &Digest,
 ) -> SharedKey {
-    let z = Zeroizing::new(z.to_bytes());
+    let z = z.to_bytes();
     let inputs = [key_id, &z[..], ciphertext.as_bytes(), message];
-    SharedKey::new(prefix(&Zeroizing::new(hash("bloom-kem 1 key", &inputs))))
+    SharedKey::new(prefix(&hash("bloom-kem 1 key", &inputs)))
 }

@@ -27,6 +27,8 @@
 #![deny(unsafe_code)]
 
 mod ciphertext;
+#[cfg(all(test, target_os = "linux", target_arch = "x86_64"))]
+mod constant_time;
 mod curve;
 mod encap;
 mod error;
@@ -37,6 +39,7 @@ mod opening;
 mod params;
 mod polynomial;
 mod public_key;
+mod secret;
 mod secret_key;
 mod shared_key;
 mod slots;
@@ -44,6 +47,7 @@ mod slots;
 pub use ciphertext::{Ciphertext, Verified};
 pub use encap::{Encapsulator, Prepared};
 pub use error::Error;
+pub use memory::LockedBytes;
 pub use opening::Opening;
 pub use params::Params;
 pub use public_key::PublicKey;

@@ -4,7 +4,7 @@
 use std::fmt;
 use std::sync::Arc;
 
-use crate::curve::{Fp12, G1, G2, gt};
+use crate::curve::{Fp12, G1, G2, Table, gt};
 use crate::hash::{self, Digest};
 use crate::params::Shape;
 use crate::{Error, VERSION};
@@ -25,6 +25,23 @@ pub(crate) struct Elements {
     pub(crate) powers: Vec<G2>,
     pub(crate) id: Digest,
     bytes: Vec<u8>,
+}
+
+/// A key with the tables that both encapsulation and decapsulation use. All of it is public.
+pub(crate) struct Tables {
+    pub(crate) key: PublicKey,
+    pub(crate) w: Table<G1>,
+    pub(crate) powers: Table<G2>,
+}
+
+impl Tables {
+    pub(crate) fn new(key: PublicKey) -> Self {
+        Self {
+            w: Table::new(&[key.0.w], 6),
+            powers: Table::new(&key.0.powers, 6),
+            key,
+        }
+    }
 }
 
 impl PublicKey {

@@ -3,11 +3,12 @@
 
 use std::fmt;
 use std::sync::atomic::AtomicBool;
-use std::sync::{Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use rand_core::CryptoRng;
 use zeroize::ZeroizeOnDrop;
 
+use crate::public_key::Tables;
 use crate::slots::Slots;
 use crate::{Ciphertext, Error, Opening, Params, PublicKey, SharedKey, Verified, keygen};
 
@@ -16,7 +17,7 @@ use crate::{Ciphertext, Error, Opening, Params, PublicKey, SharedKey, Verified, 
 /// It exists only in memory and has no encoding, since a stored copy would undo every puncture.
 pub struct SecretKey {
     params: Params,
-    key: PublicKey,
+    tables: Arc<Tables>,
     slots: Mutex<Slots>,
 }
 
@@ -29,7 +30,8 @@ impl SecretKey {
             .expect("nothing can set the flag")
     }
 
-    /// Like [`generate`](Self::generate), but gives up within milliseconds once `cancel` is set.
+    /// Like [`generate`](Self::generate), but gives up once `cancel` is set. Each thread looks at
+    /// the flag every few milliseconds.
     pub fn generate_until(
         params: Params,
         rng: &mut (impl CryptoRng + ?Sized),
@@ -38,14 +40,14 @@ impl SecretKey {
         let (key, slots) = keygen::generate(params.shape, rng, cancel)?;
         Some(Self {
             params,
-            key,
+            tables: Arc::new(Tables::new(key)),
             slots: Mutex::new(slots),
         })
     }
 
     /// The key that clients encapsulate to.
     pub fn public_key(&self) -> &PublicKey {
-        &self.key
+        &self.tables.key
     }
 
     /// The parameters that the key was made with.
@@ -59,6 +61,14 @@ impl SecretKey {
     /// [`Params::failure_rate`] in fewer punctures than the capacity.
     pub fn failure_rate(&self) -> f64 {
         self.slots().failure_rate()
+    }
+
+    /// Whether the slots are locked in memory, and so never written to swap.
+    ///
+    /// Locking fails if the key is larger than the process's limit (`ulimit -l`), and on systems
+    /// other than Unix. The key works all the same.
+    pub fn is_locked(&self) -> bool {
+        self.slots().is_locked()
     }
 
     /// Verifies `ciphertext`, punctures the key for it and recovers its shared key.
@@ -79,10 +89,10 @@ impl SecretKey {
     ///
     /// This does no work on any curve. It returns `None` if all the ciphertext's slots are erased.
     pub fn take(&self, verified: &Verified) -> Option<Opening> {
-        let indices = self.key.indices(&verified.ciphertext.tag());
+        let indices = self.public_key().indices(&verified.ciphertext.tag());
         let slot = self.slots().take(&indices)?;
         Some(Opening {
-            key: self.key.clone(),
+            tables: self.tables.clone(),
             verified: verified.clone(),
             indices,
             slot,
@@ -93,7 +103,7 @@ impl SecretKey {
     ///
     /// Returns true if one of its slots was live, which shows that it was never taken before.
     pub fn puncture(&self, tag: &[u8; 32]) -> bool {
-        let indices = self.key.indices(tag);
+        let indices = self.public_key().indices(tag);
         self.slots().puncture(&indices)
     }
 
@@ -109,7 +119,7 @@ impl SecretKey {
     pub fn duplicate(&self) -> Self {
         Self {
             params: self.params,
-            key: self.key.clone(),
+            tables: self.tables.clone(),
             slots: Mutex::new(self.slots().duplicate()),
         }
     }

@@ -2,8 +2,9 @@
 
 use zeroize::Zeroizing;
 
-use crate::memory::{self, Region};
+use crate::memory::LockedBytes;
 use crate::params::Shape;
+use crate::secret::{declassify, wipe};
 
 pub(crate) const SLOT_LEN: usize = 48;
 
@@ -20,14 +21,14 @@ pub(crate) struct Taken {
 pub(crate) struct Slots {
     shape: Shape,
     /// `None` once the whole key has been erased.
-    region: Option<Region>,
+    region: Option<LockedBytes>,
     /// How many slots of each segment are erased.
     erased: Vec<usize>,
 }
 
 impl Slots {
     /// Takes over a region whose every slot is live.
-    pub(crate) fn new(shape: Shape, region: Region) -> Self {
+    pub(crate) fn new(shape: Shape, region: LockedBytes) -> Self {
         Self {
             shape,
             region: Some(region),
@@ -57,12 +58,16 @@ impl Slots {
         for &index in indices {
             let slot: &mut Slot = &mut region.as_chunks_mut().0[index];
             if is_live(slot) {
-                memory::wipe(slot);
+                wipe(slot);
                 self.erased[index / self.shape.segment] += 1;
                 any = true;
             }
         }
         any
+    }
+
+    pub(crate) fn is_locked(&self) -> bool {
+        self.region.as_ref().is_none_or(LockedBytes::is_locked)
     }
 
     pub(crate) fn erase(&mut self) {
@@ -81,7 +86,7 @@ impl Slots {
     #[cfg(feature = "compromise")]
     pub(crate) fn duplicate(&self) -> Self {
         let region = self.region.as_ref().map(|region| {
-            let mut copy = Region::new(region.len());
+            let mut copy = LockedBytes::new(region.len());
             copy.copy_from_slice(region);
             copy
         });
@@ -95,5 +100,5 @@ impl Slots {
 
 /// Reads only the flag that every compressed point has, and no secret bit.
 fn is_live(slot: &Slot) -> bool {
-    slot[0] & 0x80 != 0
+    declassify(slot[0] & 0x80) != 0
 }

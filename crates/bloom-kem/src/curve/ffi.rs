@@ -25,23 +25,8 @@ macro_rules! call {
     }};
 }
 
-/// Calls a blst predicate.
-macro_rules! check {
-    ($function:ident($input:expr)) => {
-        // SAFETY: the pointer comes from a reference to a value with the expected layout.
-        unsafe { $function(from_ref($input).cast()) }
-    };
-}
-
 macro_rules! operator {
     ($type:ty: $($trait:ident $method:ident $function:ident),*) => {$(
-        impl $trait for &$type {
-            type Output = $type;
-            #[inline(always)]
-            fn $method(self, other: Self) -> $type {
-                call!($function(self, other) -> $type)
-            }
-        }
         impl $trait for $type {
             type Output = $type;
             #[inline(always)]
@@ -60,14 +45,14 @@ pub(crate) struct Scalar([u64; 4]);
 /// An element of the base field, in Montgomery form.
 #[derive(Clone, Copy, Default, PartialEq)]
 #[repr(C)]
-pub(crate) struct Fp([u64; 6]);
+pub(crate) struct Fp(pub(super) [u64; 6]);
 
-/// `a + b·u`, where `u² = −1`.
+/// `a + b·i`, where `i² = −1`.
 #[derive(Clone, Copy, Default, PartialEq)]
 #[repr(C)]
 pub(crate) struct Fp2(pub(crate) Fp, pub(crate) Fp);
 
-/// `a + b·w`, where `a` and `b` are polynomials in `v`, `w² = v` and `v³ = 1 + u`.
+/// `a + b·w`, where `a` and `b` are polynomials in `v`, `w² = v` and `v³ = 1 + i`.
 #[derive(Clone, Copy, Default, PartialEq)]
 #[repr(C)]
 pub(crate) struct Fp12(pub(crate) [Fp2; 3], pub(crate) [Fp2; 3]);
@@ -90,10 +75,7 @@ pub(crate) struct Jacobian<F> {
 }
 
 impl DefaultIsZeroes for Scalar {}
-impl DefaultIsZeroes for Fp {}
-impl DefaultIsZeroes for Fp2 {}
 impl DefaultIsZeroes for Fp12 {}
-impl<F: Copy + Default> DefaultIsZeroes for Affine<F> {}
 
 operator!(Scalar: Add add blst_fr_add, Sub sub blst_fr_sub, Mul mul blst_fr_mul);
 operator!(Fp: Add add blst_fp_add, Sub sub blst_fp_sub, Mul mul blst_fp_mul);
@@ -115,10 +97,6 @@ impl Scalar {
         let reduced = call!(blst_scalar_from_be_bytes(bytes; 64) -> [u64; 4]);
         call!(blst_fr_from_scalar(&reduced) -> Self)
     }
-
-    pub(crate) fn invert(&self) -> Self {
-        call!(blst_fr_inverse(self) -> Self)
-    }
 }
 
 impl Fp {
@@ -133,24 +111,80 @@ impl Fp {
     }
 }
 
+impl Fp2 {
+    pub(super) fn triple(&self) -> Self {
+        call!(blst_fp2_mul_by_3(self) -> Self)
+    }
+
+    pub(super) fn quadruple(&self) -> Self {
+        call!(blst_fp2_lshift(self; 2) -> Self)
+    }
+}
+
+/// An element of a field. The methods that work in place spare the hottest loops a copy of each
+/// result, which stalls the processor.
+pub(crate) trait Element: Copy + Default + Mul<Output = Self> {
+    /// The inverse, or zero for zero.
+    fn invert(&self) -> Self;
+    fn set_product(&mut self, a: &Self, b: &Self);
+    fn multiply_by(&mut self, other: &Self);
+}
+
+/// Calls a blst function with `self` as its output.
+macro_rules! assign {
+    ($function:ident($this:ident, self $(, $input:expr)* $(; $plain:expr)?)) => {{
+        let this = from_mut($this);
+        // SAFETY: the pointers come from references to values with the layouts that the function
+        // expects, and its output may alias an input.
+        unsafe { $function(this.cast(), this.cast() $(, from_ref($input).cast())* $(, $plain)?) }
+    }};
+    ($function:ident($this:ident $(, $input:expr)*)) => {
+        // SAFETY: the pointers come from references to values with the expected layouts.
+        unsafe { $function(from_mut($this).cast() $(, from_ref($input).cast())*) }
+    };
+}
+
+macro_rules! element {
+    ($type:ty, $inverse:ident, $mul:ident) => {
+        impl Element for $type {
+            fn invert(&self) -> Self {
+                call!($inverse(self) -> Self)
+            }
+
+            fn set_product(&mut self, a: &Self, b: &Self) {
+                assign!($mul(self, a, b))
+            }
+
+            fn multiply_by(&mut self, other: &Self) {
+                assign!($mul(self, self, other))
+            }
+        }
+    };
+}
+
+element!(Scalar, blst_fr_inverse, blst_fr_mul);
+element!(Fp, blst_fp_inverse, blst_fp_mul);
+element!(Fp2, blst_fp2_inverse, blst_fp2_mul);
+element!(Fp12, blst_fp12_inverse, blst_fp12_mul);
+
 /// A field of coordinates, with the operations of the curve over it.
 pub(crate) trait Field:
-    DefaultIsZeroes
-    + PartialEq
-    + Send
-    + Sync
-    + Add<Output = Self>
-    + Sub<Output = Self>
-    + Mul<Output = Self>
-    + Neg<Output = Self>
+    Element + PartialEq + Add<Output = Self> + Sub<Output = Self> + Neg<Output = Self>
 {
     /// A compressed point, in the format of the IETF draft "Pairing-Friendly Curves".
     type Compressed;
 
+    fn square(&self) -> Self;
+    fn set_square(&mut self, a: &Self);
+    fn set_difference(&mut self, a: &Self, b: &Self);
+    fn subtract(&mut self, other: &Self);
+    fn negate_if(&mut self, negate: bool);
     fn generator() -> Affine<Self>;
-    fn add_points(a: &Jacobian<Self>, b: &Jacobian<Self>) -> Jacobian<Self>;
-    fn multiply(point: &Affine<Self>, scalar: &Scalar) -> Jacobian<Self>;
-    fn to_affine(point: &Jacobian<Self>) -> Affine<Self>;
+    /// Correct for all points, equal ones and the identity included.
+    fn add_point(a: &Jacobian<Self>, b: &Affine<Self>) -> Jacobian<Self>;
+    fn double_point(point: &Jacobian<Self>) -> Jacobian<Self>;
+    fn multiply(point: &Jacobian<Self>, scalar: &Scalar) -> Jacobian<Self>;
+    fn to_jacobian(point: &Affine<Self>) -> Jacobian<Self>;
     fn in_subgroup(point: &Affine<Self>) -> bool;
     fn compress(point: &Affine<Self>) -> Self::Compressed;
     /// Checks that the point is on the curve, and no more.
@@ -158,8 +192,8 @@ pub(crate) trait Field:
 }
 
 macro_rules! field {
-    ($type:ty, $len:literal, $cneg:ident, $generator:ident, $add:ident, $from_affine:ident,
-     $mult:ident, $to_affine:ident, $in_subgroup:ident, $compress:ident, $uncompress:ident) => {
+    ($type:ty, $len:literal, $sub:ident, $sqr:ident, $cneg:ident, $generator:ident, $add:ident, $double:ident,
+     $mult:ident, $from_affine:ident, $in_subgroup:ident, $compress:ident, $uncompress:ident) => {
         impl Neg for $type {
             type Output = Self;
             fn neg(self) -> Self {
@@ -170,27 +204,52 @@ macro_rules! field {
         impl Field for $type {
             type Compressed = [u8; $len];
 
+            #[inline(always)]
+            fn square(&self) -> Self {
+                call!($sqr(self) -> Self)
+            }
+
+            fn set_square(&mut self, a: &Self) {
+                assign!($sqr(self, a))
+            }
+
+            fn set_difference(&mut self, a: &Self, b: &Self) {
+                assign!($sub(self, a, b))
+            }
+
+            fn subtract(&mut self, other: &Self) {
+                assign!($sub(self, self, other))
+            }
+
+            fn negate_if(&mut self, negate: bool) {
+                assign!($cneg(self, self; negate))
+            }
+
             fn generator() -> Affine<Self> {
                 // SAFETY: the function returns a pointer to a constant of this layout.
                 unsafe { *$generator().cast() }
             }
 
-            fn add_points(a: &Jacobian<Self>, b: &Jacobian<Self>) -> Jacobian<Self> {
+            fn add_point(a: &Jacobian<Self>, b: &Affine<Self>) -> Jacobian<Self> {
                 call!($add(a, b) -> Jacobian<Self>)
             }
 
-            fn multiply(point: &Affine<Self>, scalar: &Scalar) -> Jacobian<Self> {
-                let point = call!($from_affine(point) -> Jacobian<Self>);
-                let scalar = scalar.to_limbs().map(u64::to_le);
-                call!($mult(&point, &scalar; 255) -> Jacobian<Self>)
+            fn double_point(point: &Jacobian<Self>) -> Jacobian<Self> {
+                call!($double(point) -> Jacobian<Self>)
             }
 
-            fn to_affine(point: &Jacobian<Self>) -> Affine<Self> {
-                call!($to_affine(point) -> Affine<Self>)
+            fn multiply(point: &Jacobian<Self>, scalar: &Scalar) -> Jacobian<Self> {
+                let scalar = scalar.to_limbs().map(u64::to_le);
+                call!($mult(point, &scalar; 255) -> Jacobian<Self>)
+            }
+
+            fn to_jacobian(point: &Affine<Self>) -> Jacobian<Self> {
+                call!($from_affine(point) -> Jacobian<Self>)
             }
 
             fn in_subgroup(point: &Affine<Self>) -> bool {
-                check!($in_subgroup(point))
+                // SAFETY: the point has the expected layout.
+                unsafe { $in_subgroup(from_ref(point).cast()) }
             }
 
             fn compress(point: &Affine<Self>) -> [u8; $len] {
@@ -208,14 +267,14 @@ macro_rules! field {
 }
 
 field! {
-    Fp, 48, blst_fp_cneg, blst_p1_affine_generator, blst_p1_add_or_double, blst_p1_from_affine,
-    blst_p1_mult, blst_p1_to_affine, blst_p1_affine_in_g1, blst_p1_affine_compress,
-    blst_p1_uncompress
+    Fp, 48, blst_fp_sub, blst_fp_sqr, blst_fp_cneg, blst_p1_affine_generator, blst_p1_add_or_double_affine,
+    blst_p1_double, blst_p1_mult, blst_p1_from_affine, blst_p1_affine_in_g1,
+    blst_p1_affine_compress, blst_p1_uncompress
 }
 field! {
-    Fp2, 96, blst_fp2_cneg, blst_p2_affine_generator, blst_p2_add_or_double, blst_p2_from_affine,
-    blst_p2_mult, blst_p2_to_affine, blst_p2_affine_in_g2, blst_p2_affine_compress,
-    blst_p2_uncompress
+    Fp2, 96, blst_fp2_sub, blst_fp2_sqr, blst_fp2_cneg, blst_p2_affine_generator, blst_p2_add_or_double_affine,
+    blst_p2_double, blst_p2_mult, blst_p2_from_affine, blst_p2_affine_in_g2,
+    blst_p2_affine_compress, blst_p2_uncompress
 }
 
 impl Fp12 {
@@ -224,8 +283,18 @@ impl Fp12 {
         unsafe { *blst_fp12_one().cast() }
     }
 
-    pub(crate) fn invert(&self) -> Self {
-        call!(blst_fp12_inverse(self) -> Self)
+    pub(super) fn square_in_place(&mut self) {
+        assign!(blst_fp12_sqr(self, self))
+    }
+
+    /// Raises to the power `p`.
+    pub(super) fn frobenius(&self) -> Self {
+        call!(blst_fp12_frobenius_map(self; 1) -> Self)
+    }
+
+    /// Multiplies by `line[0] + line[1]·v + line[2]·v·w`.
+    pub(super) fn multiply_by_line(&mut self, line: &[Fp2; 3]) {
+        assign!(blst_fp12_mul_by_xy00z0(self, self, line))
     }
 
     /// The square of an element of the cyclotomic subgroup, which contains `Gt`.
@@ -234,12 +303,8 @@ impl Fp12 {
     }
 
     pub(crate) fn in_subgroup(&self) -> bool {
-        check!(blst_fp12_in_group(self))
-    }
-
-    /// The Miller loop of two points, neither of them the identity.
-    pub(crate) fn miller_loop(p: &Affine<Fp>, q: &Affine<Fp2>) -> Self {
-        call!(blst_miller_loop(q, p) -> Self)
+        // SAFETY: the element has the expected layout.
+        unsafe { blst_fp12_in_group(from_ref(self).cast()) }
     }
 
     pub(crate) fn final_exponentiation(&self) -> Self {
@@ -249,17 +314,4 @@ impl Fp12 {
     pub(crate) fn to_bytes(self) -> [u8; 576] {
         call!(blst_bendian_from_fp12(&self) -> [u8; 576])
     }
-}
-
-pub(crate) fn select(a: &Fp12, b: &Fp12, choice: subtle::Choice) -> Fp12 {
-    use subtle::ConditionallySelectable;
-    let fp = |a: &Fp, b: &Fp| {
-        Fp(std::array::from_fn(|i| {
-            u64::conditional_select(&a.0[i], &b.0[i], choice)
-        }))
-    };
-    let half = |a: &[Fp2; 3], b: &[Fp2; 3]| {
-        std::array::from_fn(|i| Fp2(fp(&a[i].0, &b[i].0), fp(&a[i].1, &b[i].1)))
-    };
-    Fp12(half(&a.0, &b.0), half(&a.1, &b.1))
 }

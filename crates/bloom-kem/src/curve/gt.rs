@@ -1,6 +1,8 @@
-//! The target group: its encoding at half size, and powers with secret exponents.
+//! The target group: its encoding at half size, and its arithmetic for tables.
 
-use super::{Fp, Fp2, Fp12, Scalar};
+use super::table::Group;
+use super::{Element, Field, Fp, Fp2, Fp12};
+use crate::secret::Scratch;
 
 pub(crate) const LEN: usize = 288;
 
@@ -29,11 +31,46 @@ pub(crate) fn decode(bytes: &[u8; LEN]) -> Option<Fp12> {
     element.in_subgroup().then_some(element)
 }
 
-pub(crate) fn power(base: &Fp12, exponent: &Scalar) -> Fp12 {
-    let limbs = exponent.to_limbs();
-    (0..255).rev().fold(Fp12::one(), |result, bit| {
-        let square = result.cyclotomic_square();
-        let choice = (limbs[bit / 64] >> (bit % 64)) as u8 & 1;
-        super::ffi::select(&square, &(square * *base), choice.into())
-    })
+impl Group for Fp12 {
+    const PARTS: usize = 4;
+
+    /// `p` is congruent to `−u` modulo `r`.
+    fn endomorphism(&self) -> Self {
+        let mut image = self.frobenius();
+        image.negate_if(true);
+        image
+    }
+
+    /// Conjugates, which inverts an element of norm 1.
+    fn negate_if(&mut self, negate: bool) {
+        self.1.iter_mut().for_each(|c| c.negate_if(negate));
+    }
+
+    fn add_each(sums: &mut [Self], terms: &[Self]) {
+        for (sum, term) in sums.iter_mut().zip(terms) {
+            sum.multiply_by(term);
+        }
+    }
+
+    fn horner(terms: &[Self], shift: usize) -> Self {
+        let step = |sum: Self, term| (0..shift).fold(sum, |sum, _| sum.cyclotomic_square()) * term;
+        terms
+            .iter()
+            .copied()
+            .rev()
+            .reduce(step)
+            .unwrap_or_else(Self::one)
+    }
+
+    fn doublings(bases: &[Self], count: usize) -> Scratch<Self> {
+        let mut last = Self::default();
+        Scratch::from_fn(bases.len() * count, |i| {
+            last = if i % count == 0 {
+                bases[i / count]
+            } else {
+                last.cyclotomic_square()
+            };
+            last
+        })
+    }
 }

@@ -1,13 +1,22 @@
-//! Arithmetic on BLS12-381. A function takes time independent of its scalars unless its name says
-//! otherwise.
+//! Arithmetic on BLS12-381, in time independent of every scalar and of every valid element.
+//!
+//! Temporaries on the heap are zeroed. Those on the stack are left for the caller to scrub.
 
+mod digits;
 mod ffi;
 pub(crate) mod gt;
+pub(crate) mod lookup;
+mod miller;
+mod points;
+mod table;
 
 use rand_core::CryptoRng;
-use zeroize::Zeroizing;
 
-pub(crate) use ffi::{Affine, Field, Fp, Fp2, Fp12, Jacobian, Scalar};
+use crate::secret::Scratch;
+use ffi::{Affine, Element, Jacobian};
+pub(crate) use ffi::{Field, Fp, Fp2, Fp12, Scalar};
+pub(crate) use miller::miller_loop;
+pub(crate) use table::{Group, Table};
 
 pub(crate) type G1 = Affine<Fp>;
 pub(crate) type G2 = Affine<Fp2>;
@@ -17,33 +26,29 @@ impl Scalar {
         Self::from_limbs([1, 0, 0, 0])
     }
 
-    pub(crate) fn random(rng: &mut (impl CryptoRng + ?Sized)) -> Zeroizing<Self> {
-        let mut bytes = Zeroizing::new([0; 64]);
-        rng.fill_bytes(&mut *bytes);
-        Zeroizing::new(Self::reduce(&bytes))
+    pub(crate) fn random(rng: &mut (impl CryptoRng + ?Sized)) -> Self {
+        let mut bytes = [0; 64];
+        rng.fill_bytes(&mut bytes);
+        Self::reduce(&bytes)
     }
 }
 
-impl<F: Field> Affine<F> {
-    /// Decodes a point of the prime-order subgroup other than the identity.
-    pub(crate) fn decode(bytes: &F::Compressed) -> Option<Self> {
-        F::decompress(bytes).filter(|point| *point != Self::default() && F::in_subgroup(point))
+/// The inverse of each element, for one inversion and three multiplications each. If any element
+/// is zero, all the results are.
+pub(crate) fn invert_each<F: Element>(elements: &[F]) -> Scratch<F> {
+    let mut results = Scratch::from_fn(elements.len(), |i| elements[i]);
+    for i in 1..elements.len() {
+        let (products, rest) = results.split_at_mut(i);
+        rest[0].multiply_by(&products[i - 1]);
     }
-
-    pub(crate) fn encode(&self) -> F::Compressed {
-        F::compress(self)
+    let Some(mut inverse) = results.last().map(F::invert) else {
+        return results;
+    };
+    for i in (1..elements.len()).rev() {
+        let (products, rest) = results.split_at_mut(i);
+        rest[0].set_product(&inverse, &products[i - 1]);
+        inverse.multiply_by(&elements[i]);
     }
-
-    pub(crate) fn multiply(&self, scalar: &Scalar) -> Self {
-        F::to_affine(&F::multiply(self, scalar))
-    }
-}
-
-/// The sum of `scalars[i]·points[i]`.
-pub(crate) fn combine<F: Field>(points: &[Affine<F>], scalars: &[Scalar]) -> Affine<F> {
-    let terms = points
-        .iter()
-        .zip(scalars)
-        .map(|(point, scalar)| F::multiply(point, scalar));
-    F::to_affine(&terms.fold(Jacobian::default(), |sum, term| F::add_points(&sum, &term)))
+    results[0] = inverse;
+    results
 }

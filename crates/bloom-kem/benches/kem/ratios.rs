@@ -1,0 +1,118 @@
+//! Ratios from interleaved runs, which hold up on a noisy machine where plain times do not.
+
+use std::time::Duration;
+
+use bloom_kem::{Ciphertext, Opening, Params, SecretKey};
+
+use crate::{Case, Peers, cases, keygen, pairing, pool, rng, time, wall_clock};
+
+#[cfg(unix)]
+fn thread_clock() -> Duration {
+    let now = rustix::time::clock_gettime(rustix::time::ClockId::ThreadCPUTime);
+    Duration::new(now.tv_sec as u64, now.tv_nsec as u32)
+}
+#[cfg(not(unix))]
+use wall_clock as thread_clock;
+
+/// The median and the quartiles of `rounds` samples.
+fn spread(rounds: usize, sample: impl FnMut() -> f64) -> String {
+    let mut samples: Vec<_> = std::iter::repeat_with(sample).take(rounds).collect();
+    samples.sort_by(f64::total_cmp);
+    let [low, median, high] = [1, 2, 3].map(|quarter| samples[rounds * quarter / 4]);
+    let digits = if median < 0.1 { 4 } else { 2 };
+    format!("{median:>7.digits$} ({low:.digits$} to {high:.digits$})")
+}
+
+pub(crate) fn in_pairings(all: &[Params]) {
+    let mut pairing = pairing().run;
+    println!(
+        "\nOne pairing, in µs: {}",
+        spread(101, || pairing(thread_clock).as_secs_f64() * 1e6)
+    );
+    println!("CPU time in pairings: median (quartiles)");
+    let mut row = |Case { name, mut run }, rounds, units: usize| {
+        let ratio = || {
+            let (before, own, after) = (
+                pairing(thread_clock),
+                run(thread_clock),
+                pairing(thread_clock),
+            );
+            own.div_duration_f64((before + after) / 2) / units as f64
+        };
+        println!("  {name:<40}{}", spread(rounds, ratio));
+    };
+    for &params in all {
+        for case in cases(params) {
+            row(case, 61, 1);
+        }
+        let Case { name, run } = keygen(params);
+        row(
+            Case {
+                name: name + ", per slot",
+                run,
+            },
+            7,
+            params.slots(),
+        );
+        let public = Peers::new(params).secret.public_key().as_bytes().len();
+        println!(
+            "  public key {public} bytes, ciphertext {} bytes\n",
+            Ciphertext::LEN
+        );
+    }
+}
+
+pub(crate) fn scaling(params: Params) {
+    let (one, two) = (pool(1), pool(2));
+    let mut peers = Peers::new(params);
+    let mut openings = |count| {
+        (0..count)
+            .map(|_| peers.opening(wall_clock).0)
+            .collect::<Vec<_>>()
+    };
+    let mut row = |name: &str, count, open: [fn(Vec<Opening>); 2]| {
+        let ratio = || {
+            let (first, second) = (openings(count), openings(count));
+            let alone = one.install(|| time(wall_clock, || open[0](first)));
+            alone.div_duration_f64(two.install(|| time(wall_clock, || open[1](second))))
+        };
+        println!("  {name:<40}{}", spread(15, ratio));
+    };
+    println!("Speed on two threads over one, by the wall clock");
+    let batch = |openings| {
+        assert!(
+            Opening::open_batch(openings, &mut rng())
+                .iter()
+                .all(Result::is_ok)
+        )
+    };
+    row("a batch of 64 decapsulations", 64, [batch, batch]);
+    let whole = |mut one: Vec<Opening>| assert!(one.remove(0).open(&mut rng()).is_ok());
+    let split = |mut one: Vec<Opening>| assert!(one.remove(0).open_split(&mut rng()).is_ok());
+    row("one decapsulation, split", 1, [whole, split]);
+}
+
+pub(crate) fn paper_key() {
+    let params = Params::PAPER;
+    let elapsed = time(wall_clock, || SecretKey::generate(params, &mut rng()));
+    let status = std::fs::read_to_string("/proc/self/status").unwrap_or_default();
+    let peak = status.lines().find_map(|line| {
+        line.strip_prefix("VmHWM:")?
+            .trim_end_matches("kB")
+            .trim()
+            .parse()
+            .ok()
+    });
+    println!(
+        "A key for n={} p={}: {} slots, {:.1} MB, {elapsed:.1?} on {} threads; the process's peak memory is {}\n",
+        params.capacity(),
+        params.failure_rate(),
+        params.slots(),
+        params.secret_key_bytes() as f64 / 1e6,
+        rayon::current_num_threads(),
+        peak.map_or("unknown".into(), |kib: f64| format!(
+            "{:.1} MB",
+            kib * 1024.0 / 1e6
+        )),
+    );
+}
