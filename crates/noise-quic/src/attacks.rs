@@ -1,0 +1,156 @@
+//! Attacks that need a client which breaks the rules from the inside.
+
+use std::{sync::Arc, time::Duration};
+
+use firstflight_record::Identity;
+use firstflight_session::{
+    Action, ClientHandshake, ErrorKind, HandshakeError, Output, Secret, ServerHandshake, Side,
+    Step, x25519,
+};
+use firstflight_testkit::{Link, Pair, PairError, Setup};
+use quinn::Dir;
+
+use crate::{ClientAuth, ClientConfig, PrivateKey, ServerConfig, key::DUMMY, resolver::Static};
+
+fn pair(client: ClientConfig, server: ServerConfig) -> Pair {
+    Pair::new(
+        1,
+        Link::new(Duration::from_millis(10)),
+        Setup::new(client, server),
+    )
+}
+
+fn refusal(client: ClientConfig, server: ServerConfig) -> ErrorKind {
+    match pair(client, server).connect() {
+        Err(PairError::Lost(Side::Server, error)) => {
+            HandshakeError::from_quinn(&error).unwrap().kind()
+        }
+        other => panic!("the server did not refuse: {other:?}"),
+    }
+}
+
+/// A client that has stolen the server's key, and with it writes message 1 in the victim's name.
+fn impersonator(server_key: &PrivateKey, victim: &PrivateKey) -> ClientConfig {
+    let mut client = ClientConfig::new(server_key.public_key());
+    client.servers[0].local = Arc::new(Static {
+        key: PrivateKey {
+            public: victim.public,
+            ..PrivateKey::generate()
+        },
+        usual_peer: server_key.public,
+        shared: server_key.secret.agree(&victim.public).into(),
+    });
+    client
+}
+
+#[test]
+fn the_servers_key_does_not_let_a_thief_pass_for_a_client() {
+    let (key, victim) = (PrivateKey::generate(), PrivateKey::generate());
+    let client = impersonator(&key, &victim);
+    let server = ServerConfig::new(key)
+        .with_allowed_clients(move |peer| *peer == victim.public_key().into());
+    let mut pair = pair(client, server);
+    pair.start().unwrap();
+    pair.step().unwrap();
+
+    // The server has taken message 1 for the victim's, and its application tries to speak first.
+    let server = pair.server.connection();
+    let stream = server.streams().open(Dir::Uni).unwrap();
+    server
+        .send_stream(stream)
+        .write(b"for the victim alone")
+        .unwrap();
+    assert!(matches!(
+        pair.run_until(|_| false),
+        Err(PairError::Lost(Side::Client, _))
+    ));
+    assert!(matches!(
+        pair.run_until(|_| false),
+        Err(PairError::Lost(Side::Server, _))
+    ));
+
+    assert!(!pair.server.is_connected());
+    let server = pair.server.connection();
+    assert!(server.crypto_session().peer_identity().is_none());
+    assert_eq!(
+        (
+            server.stats().frame_tx.stream,
+            server.stats().frame_rx.stream
+        ),
+        (0, 0)
+    );
+}
+
+#[test]
+fn a_thief_cannot_confirm_by_guessing_or_by_reflecting() {
+    let (key, victim) = (PrivateKey::generate(), PrivateKey::generate());
+    let sent = |out: Output| -> Vec<_> {
+        let message = |action| {
+            if let Action::Send(message) = action {
+                Some(message)
+            } else {
+                None
+            }
+        };
+        out.into_iter().filter_map(message).collect()
+    };
+    for reflects in [false, true] {
+        let (mut hello, mut flight, mut last) = <(Output, Output, Output)>::default();
+        Arc::new(impersonator(&key, &victim))
+            .start("", &[], &mut hello)
+            .unwrap();
+        let server = Arc::new(ServerConfig::new(key.clone())).start(Vec::new());
+        let Ok(Step::Expect(server)) = server.receive(&sent(hello)[0], &mut flight) else {
+            panic!("message 1 should have passed");
+        };
+        let confirmation = if reflects {
+            sent(flight).remove(1)
+        } else {
+            vec![0; 32]
+        };
+        assert_eq!(
+            server.receive(&confirmation, &mut last).unwrap_err().kind(),
+            ErrorKind::Forged
+        );
+        assert_eq!(last.into_iter().count(), 0);
+    }
+}
+
+#[test]
+fn a_client_cannot_claim_an_id_that_is_not_its_key() {
+    let key = PrivateKey::generate();
+    let mut client = ClientConfig::new(key.public_key()).with_key(PrivateKey::generate());
+    client.id = Some(Identity::generate().id());
+    assert_eq!(
+        refusal(client, ServerConfig::new(key)),
+        ErrorKind::BadCredential
+    );
+}
+
+#[test]
+fn the_dummy_key_is_never_an_identity() {
+    let key = PrivateKey::generate();
+    let mut client = ClientConfig::new(key.public_key()).with_key(DUMMY.clone());
+    let server = ServerConfig::new(key).with_client_auth(ClientAuth::Required);
+    assert_eq!(
+        refusal(client.clone(), server.clone()),
+        ErrorKind::ClientRefused
+    );
+    client.id = Some(Identity::generate().id());
+    assert_eq!(refusal(client, server), ErrorKind::ClientRefused);
+}
+
+#[test]
+fn a_low_order_static_key_is_refused() {
+    let key = PrivateKey::generate();
+    let mut client = ClientConfig::new(key.public_key());
+    client.servers[0].local = Arc::new(Static {
+        key: PrivateKey {
+            public: x25519::PublicKey([0; 32]),
+            ..DUMMY.clone()
+        },
+        usual_peer: key.public,
+        shared: Ok(Secret::new([0; 32])).into(),
+    });
+    assert_eq!(refusal(client, ServerConfig::new(key)), ErrorKind::WeakKey);
+}

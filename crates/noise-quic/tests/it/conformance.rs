@@ -1,0 +1,70 @@
+//! The conformance suite, in each of the handshake's forms.
+
+use firstflight_testkit::conformance::{Case, Subject};
+use noise_quic::{ClientConfig, ServerConfig, Slot};
+
+use crate::key;
+
+fn client(case: &Case, config: ClientConfig) -> ClientConfig {
+    config
+        .with_alpns(&case.client_alpns)
+        .with_env(case.env.clone())
+}
+
+fn server(case: &Case, config: ServerConfig) -> ServerConfig {
+    config
+        .with_alpns(&case.server_alpns)
+        .with_env(case.env.clone())
+}
+
+mod anonymous {
+    use super::*;
+
+    firstflight_testkit::conformance!(|case: &Case| {
+        let server = |seed| server(case, ServerConfig::new(key(seed)));
+        Subject::new(
+            client(case, ClientConfig::new(key(1).public_key())),
+            server(1),
+        )
+        .with_server_identity(key(1).public_key().into(), server(2))
+    });
+}
+
+mod mutual_with_a_sealed_name {
+    use super::*;
+
+    firstflight_testkit::conformance!(|case: &Case| {
+        let friend = key(3).public_key();
+        let server = |seed| {
+            let config = ServerConfig::new(key(seed))
+                .with_allowed_clients(move |peer| *peer == friend.into());
+            config.keyring().set(Slot::Front, key(9));
+            server(case, config)
+        };
+        let client = |seed| {
+            let config = ClientConfig::new(key(1).public_key()).with_front_key(key(9).public_key());
+            client(case, config.with_key(key(seed)))
+        };
+        Subject::new(client(3), server(1))
+            .with_server_identity(key(1).public_key().into(), server(2))
+            .with_client_identity(friend.into())
+            .with_refused_client(client(4))
+    });
+}
+
+mod delegated {
+    use super::*;
+    use crate::ids::{identity, node, record};
+
+    firstflight_testkit::conformance!(|case: &Case| {
+        let server = |seed| server(case, ServerConfig::from_credential(&node(1, seed)).unwrap());
+        let dial = ClientConfig::for_ids(
+            &[identity(1).id()],
+            Some(&record(&node(1, 2))),
+            Some(&identity(4)),
+        );
+        Subject::new(client(case, dial.unwrap()), server(2))
+            .with_server_identity(identity(1).id().into(), server(3))
+            .with_client_identity(identity(4).id().into())
+    });
+}
