@@ -4,6 +4,7 @@
 //! nothing. Every step runs even if an earlier one fails, and one that lacks its vectors is reported as skipped.
 
 mod install;
+mod optls;
 
 use std::path::{Path, PathBuf};
 use std::time::Instant;
@@ -11,7 +12,13 @@ use std::time::Instant;
 use anyhow::{Context, Result, ensure};
 use clap::builder::PossibleValuesParser;
 
-const STEPS: &[(&str, Step)] = &[];
+const STEPS: &[(&str, Step)] = &[
+    ("optls", Step::Peer(optls::run)),
+    (
+        "optls-certificate",
+        Step::Vectors("x25519-certificate.pem", optls::thesis_certificate),
+    ),
+];
 
 #[derive(Clone, Copy)]
 enum Step {

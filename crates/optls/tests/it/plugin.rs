@@ -102,10 +102,14 @@ async fn over_tcp(
     let near = TcpStream::connect(listener.local_addr().unwrap())
         .await
         .unwrap();
-    tokio::join!(
-        ask(client, near),
-        answer(server, listener.accept().await.unwrap().0)
-    )
+    let (far, client, server) = (
+        listener.accept().await.unwrap().0,
+        client.clone(),
+        server.clone(),
+    );
+    let asking = tokio::spawn(async move { ask(&client, near).await });
+    let answering = tokio::spawn(async move { answer(&server, far).await });
+    (asking.await.unwrap(), answering.await.unwrap())
 }
 
 fn cause(result: io::Result<Authentication>) -> Error {

@@ -1,13 +1,15 @@
 //! CPU time for each side, and bytes, of every mode beside TLS 1.3 with an Ed25519 certificate.
 //!
-//! Every row runs under quinn, and checks in each round that it got the mode that it names.
+//! Every row runs under quinn. Ours check in each round that they got the mode that they name.
+
+mod ends;
 
 use std::time::Duration;
 
 use firstflight_record::Identity;
-use firstflight_session::Secret;
 use firstflight_session::adapter::Negotiated;
-use firstflight_testkit::bench::{self, HANDSHAKE_COLUMNS, Table};
+use firstflight_session::{Secret, Version};
+use firstflight_testkit::bench::Table;
 use firstflight_testkit::{Pair, Setup, tls};
 use optls::tls::{Authentication, Client, Scheme, Server};
 use optls::x509::Signer;
@@ -15,6 +17,8 @@ use optls::{
     Cache, CertifiedKey, ClientConfig, Curve, Details, DhKey, Mode, Period, Psk, Role,
     ServerConfig, ServerKey, Trust,
 };
+
+use self::ends::{COLUMNS, Ends};
 
 const BUDGET: Duration = Duration::from_secs(4);
 const MODES: [Mode; 3] = [Mode::SemiStatic, Mode::Psk, Mode::PskDhe];
@@ -63,7 +67,7 @@ impl Parties {
     fn first_contact(&self, key: impl Into<ServerKey>) -> impl FnMut() -> [f64; 4] {
         let client = self.client(Mode::SemiStatic).with_cache(Cache::new(0));
         checked(
-            Setup::new(client, ServerConfig::new(key)),
+            Ends::optls(client, ServerConfig::new(key)),
             Mode::SemiStatic,
             true,
             connect,
@@ -72,7 +76,7 @@ impl Parties {
 
     fn returning(&self, mode: Mode) -> impl FnMut() -> [f64; 4] {
         checked(
-            Setup::new(self.client(mode), self.server()),
+            Ends::optls(self.client(mode), self.server()),
             mode,
             false,
             connect,
@@ -80,14 +84,11 @@ impl Parties {
     }
 
     fn early(&self, mode: Mode) -> impl FnMut() -> [f64; 4] {
-        let setup = Setup::new(
+        let ends = Ends::optls(
             self.client(mode).with_replayable_early_data(),
             self.server().with_replayable_early_data(),
         );
-        checked(setup, mode, false, |pair| {
-            pair.request(&[1; 28], &[2; 58]).unwrap();
-            pair.client.connection().accepted_0rtt()
-        })
+        checked(ends, mode, false, early_request)
     }
 
     fn plug_in(&self, scheme: Scheme, mutual: bool) -> impl FnMut() -> [f64; 4] {
@@ -97,22 +98,17 @@ impl Parties {
             client = client.with_key(self.certified(scheme.curve(), Role::Client));
             server = server.with_client_auth(self.trust.clone(), None);
         }
-        let client = quinn::ClientConfig::new(client.build().quic());
-        let server = quinn::ServerConfig::with_crypto(server.build().quic());
-        bench::connections(
-            Setup::from_quinn(Default::default(), client, server),
-            move |pair| {
-                connect(pair);
-                let how = pair
-                    .client
-                    .connection()
-                    .crypto_session()
-                    .peer_identity()
-                    .unwrap();
-                let how = how.downcast::<Authentication>().unwrap();
-                assert_eq!((how.server, how.client.is_some()), (Some(scheme), mutual));
-            },
-        )
+        Ends(Version::TLS, client.build().quic(), server.build().quic()).row(move |pair| {
+            connect(pair);
+            let how = pair
+                .client
+                .connection()
+                .crypto_session()
+                .peer_identity()
+                .unwrap();
+            let how = how.downcast::<Authentication>().unwrap();
+            (how.server, how.client.is_some()) == (Some(scheme), mutual)
+        })
     }
 }
 
@@ -120,7 +116,7 @@ fn external(mode: Mode) -> impl FnMut() -> [f64; 4] {
     let psk = Psk::new("bench", Secret::new([1; 32])).unwrap();
     let client = ClientConfig::pre_shared(psk.clone()).with_mode(mode);
     checked(
-        Setup::new(client, ServerConfig::pre_shared(psk).with_modes(&MODES)),
+        Ends::optls(client, ServerConfig::pre_shared(psk).with_modes(&MODES)),
         mode,
         false,
         connect,
@@ -132,15 +128,18 @@ fn connect(pair: &mut Pair) -> bool {
     true
 }
 
-/// The first round fills the client's cache, and is a warm-up.
+fn early_request(pair: &mut Pair) -> bool {
+    pair.request(&[1; 28], &[2; 58]).unwrap();
+    pair.client.connection().accepted_0rtt()
+}
+
 fn checked(
-    setup: Setup,
+    ends: Ends,
     mode: Mode,
     sends_credential: bool,
     run: fn(&mut Pair) -> bool,
 ) -> impl FnMut() -> [f64; 4] {
-    let mut is_first = true;
-    bench::connections(setup, move |pair| {
+    ends.row(move |pair| {
         let went_as_meant = run(pair);
         let negotiated = pair
             .client
@@ -153,9 +152,7 @@ fn checked(
             .unwrap()
             .details::<Details>()
             .unwrap();
-        let as_named =
-            went_as_meant && (details.mode, details.sent_credential) == (mode, sends_credential);
-        assert!(std::mem::take(&mut is_first) || as_named, "{details:?}");
+        went_as_meant && (details.mode, details.sent_credential) == (mode, sends_credential)
     })
 }
 
@@ -166,8 +163,8 @@ fn main() {
         parties.certified(Curve::X25519, Role::Server),
     );
 
-    let full = Table::new("OPTLS, semi-static mode", HANDSHAKE_COLUMNS)
-        .row("TLS", bench::handshake(tls::setup(tls::Mode::ServerOnly)))
+    let full = Table::new("OPTLS, semi-static mode", COLUMNS)
+        .row("TLS", Ends::tls(tls::Mode::ServerOnly).row(connect))
         .row("cached credential", parties.returning(Mode::SemiStatic))
         .against("TLS")
         .row("new certificate", parties.first_contact(certified))
@@ -184,12 +181,9 @@ fn main() {
         .against("TLS");
     println!("{}", full.run(BUDGET));
 
-    let resumed = Table::new("OPTLS, PSK modes", HANDSHAKE_COLUMNS)
-        .row("TLS", bench::handshake(tls::setup(tls::Mode::ServerOnly)))
-        .row(
-            "resumed TLS",
-            bench::handshake(tls::setup(tls::Mode::Resumed)),
-        )
+    let resumed = Table::new("OPTLS, PSK modes", COLUMNS)
+        .row("TLS", Ends::tls(tls::Mode::ServerOnly).row(connect))
+        .row("resumed TLS", Ends::tls(tls::Mode::Resumed).row(connect))
         .against("TLS");
     let resumed = [("PSK-DHE", Mode::PskDhe), ("PSK", Mode::Psk)]
         .into_iter()
@@ -204,9 +198,9 @@ fn main() {
         });
     println!("{}", resumed.run(BUDGET));
 
-    let early = Table::new("A request in early data, and its reply", HANDSHAKE_COLUMNS).row(
+    let early = Table::new("A request in early data, and its reply", COLUMNS).row(
         "resumed TLS",
-        bench::request(tls::setup(tls::Mode::Resumed)),
+        Ends::tls(tls::Mode::Resumed).row(early_request),
     );
     let early = [
         ("semi-static", Mode::SemiStatic),
@@ -219,12 +213,12 @@ fn main() {
     });
     println!("{}", early.run(BUDGET));
 
-    let mut draft = Table::new("The rustls plug-in, with certificates", HANDSHAKE_COLUMNS);
+    let mut draft = Table::new("The rustls plug-in, with certificates", COLUMNS);
     for (baseline, mode, mutual) in [
         ("TLS", tls::Mode::ServerOnly, false),
         ("mutual TLS", tls::Mode::Mutual, true),
     ] {
-        draft = draft.row(baseline, bench::handshake(tls::setup(mode)));
+        draft = draft.row(baseline, Ends::tls(mode).row(connect));
         for scheme in Scheme::ALL {
             let name = format!("{}{scheme:?}", if mutual { "mutual " } else { "" });
             draft = draft
