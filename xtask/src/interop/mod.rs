@@ -3,6 +3,7 @@
 //! Each step is a module with one entry in [`STEPS`]. A step installs the peers that it needs, and a second run installs
 //! nothing. Every step runs even if an earlier one fails, and one that lacks its vectors is reported as skipped.
 
+mod dns;
 mod install;
 mod optls;
 
@@ -13,6 +14,7 @@ use anyhow::{Context, Result, ensure};
 use clap::builder::PossibleValuesParser;
 
 const STEPS: &[(&str, Step)] = &[
+    ("dns", Step::Peer(dns::run)),
     ("optls", Step::Peer(optls::run)),
     (
         "optls-certificate",

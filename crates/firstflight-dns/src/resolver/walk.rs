@@ -231,10 +231,8 @@ impl Walk<'_> {
             .records
             .iter()
             .any(|(_, record)| Found::locates(record));
-        if self.ips.is_empty()
-            && (!located || self.target.port().is_some())
-            && !self.truncated.is_empty()
-        {
+        let stranded = self.ips.is_empty() && (!located || self.target.port().is_some());
+        if !self.truncated.is_empty() && (stranded || self.depth == Depth::Everything) {
             // A slow connection is better than none.
             for kind in std::mem::take(&mut self.truncated) {
                 self.ask_addresses(kind, true);

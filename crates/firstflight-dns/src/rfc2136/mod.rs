@@ -133,13 +133,19 @@ impl Rfc2136 {
         request.add_query(Query::query(zone, RecordType::SOA));
         request.answers = prerequisites;
         request.authorities = updates;
-        match self.exchange(vec![request]).await?[0].response_code {
+        let refused = || PublishError::Refused(subtree(&name));
+        let answers = self
+            .exchange(vec![request])
+            .await
+            .map_err(|error| match error {
+                // The key has just signed a query, so this is how Knot says that its rules forbid this.
+                PublishError::UnknownKey(_) => refused(),
+                error => error,
+            })?;
+        match answers[0].response_code {
             ResponseCode::NoError => Ok(()),
             ResponseCode::NXRRSet | ResponseCode::YXRRSet => Err(PublishError::Conflict),
-            // Knot answers NOTAUTH where BIND answers REFUSED. The zone is known to be here.
-            ResponseCode::Refused | ResponseCode::NotAuth => {
-                Err(PublishError::Refused(subtree(&name)))
-            }
+            ResponseCode::Refused => Err(refused()),
             code => Err(other(code)),
         }
     }

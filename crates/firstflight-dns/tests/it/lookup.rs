@@ -87,6 +87,8 @@ async fn too_many_addresses_take_tcp_only_if_no_record_gives_one() {
         [(address(1).to_string(), Some(1))]
     );
     assert_eq!(server.stats().tcp_connections, connections);
+    let diagnosis = patient(server.resolver()).diagnose(&target("api")).await;
+    assert!(matches!(diagnosis.problems(), [Problem::Truncated { name }] if name == API));
 }
 
 #[tokio::test]
