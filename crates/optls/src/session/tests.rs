@@ -3,9 +3,10 @@
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
-use firstflight_record::Identity;
+use firstflight_record::{Identity, Record};
 use firstflight_session::aead::Cipher;
 use firstflight_session::codec::{Put, Reader};
+use firstflight_session::delivery::NodeId;
 use firstflight_session::x25519::{self, SecretKey};
 use firstflight_session::{
     Action, ClientHandshake, Env, ErrorKind, HandshakeError, Output, PeerIdentity, Random, Secret,
@@ -420,4 +421,28 @@ fn the_key_tree_is_as_documented() {
         starts.join(" "),
         "9f2eafa1 9b6025be 17c7f379 f1747931 1904c8ac d29c5038 a41ec933 626d9730 3dd9b0cc c0d96959 7b414555"
     );
+}
+
+#[test]
+fn no_two_hellos_share_a_ticket() {
+    let client = client();
+    handshake(&client, &honest_server()).unwrap();
+    let offers_ticket = [(); 2].map(|()| End::client(&client).hello().psk.is_some());
+    assert_eq!(offers_ticket, [true, false]);
+}
+
+#[test]
+fn a_record_cannot_delegate_for_over_seven_days() {
+    let trust = crate::Trust::from(identity().id());
+    let accepted = [7, 8].map(|days| {
+        let period = Period::starting(TestClock::START, days * DAY);
+        let section = crate::trust::record_section(key(1).public().x25519().unwrap(), period);
+        let record = Record::builder(NodeId([7; 16]), 1, period.not_before(), period.not_after());
+        let record = record
+            .section(super::VERSION, section)
+            .sign(&identity().into())
+            .unwrap();
+        trust.check_record(&record, TestClock::START).is_some()
+    });
+    assert_eq!(accepted, [true, false]);
 }

@@ -290,3 +290,32 @@ fn optls_refuses_a_p256_key_by_name() {
     );
     assert_eq!(server.record_section(), Err(Error::WrongCurve(Curve::P256)));
 }
+
+/// The fixture's intermediate expires 16 hours after the test clock starts.
+#[test]
+fn a_cached_certificate_does_not_outlast_its_intermediate() {
+    let authority =
+        optls::x509::Signer::load(fixture("intermediate.pem"), fixture("p256.key")).unwrap();
+    let credential = authority
+        .certify(key(1).public(), &[NAME], Role::Server, period(90 * DAY))
+        .unwrap();
+    assert_eq!(
+        credential.certificates().unwrap()[1..],
+        authority.certificates()[..1]
+    );
+
+    let clock = TestClock::new();
+    let trust = Trust::default()
+        .with_roots(&authority.certificates()[1..])
+        .unwrap();
+    let (client, server) = (
+        ClientConfig::new(trust).with_env(clock.env(1)),
+        ServerConfig::new(paired(credential)),
+    );
+    assert_eq!(
+        [(); 2].map(|()| call(&client, &server).how()),
+        [WITH_CREDENTIAL, RESUMED]
+    );
+    clock.suspend(17 * HOUR);
+    assert_eq!(refusal(&client, &server).kind(), ErrorKind::Expired);
+}
