@@ -62,7 +62,7 @@ impl SupportedKxGroup for Group {
     }
 }
 
-struct Exchange(DhKey);
+pub(super) struct Exchange(pub(super) DhKey);
 
 impl ActiveKeyExchange for Exchange {
     fn complete(self: Box<Self>, peer_share: &[u8]) -> Result<SharedSecret, rustls::Error> {

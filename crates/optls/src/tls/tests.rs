@@ -6,10 +6,11 @@ use std::time::Duration;
 
 use firstflight_record::Identity;
 use rustls::client::danger::ServerCertVerifier;
-use rustls::crypto::CryptoProvider;
-use rustls::{ClientConnection, Connection, ServerConnection};
+use rustls::crypto::{ActiveKeyExchange, CryptoProvider, SupportedKxGroup};
+use rustls::{ClientConnection, Connection, ServerConnection, SignatureScheme, sign};
 
-use super::scope::Scope;
+use super::scheme::mac_key;
+use super::scope::{self, Scope};
 use super::verify::Verifier;
 use super::{Client, Scheme, Server, provider};
 use crate::credential::Bound;
@@ -106,6 +107,22 @@ fn client_for(scheme: Scheme) -> Client {
     Client::builder(trust()).with_schemes(&[scheme]).build()
 }
 
+/// Our verifier on another provider.
+fn client_on(provider: CryptoProvider, scheme: Scheme) -> End {
+    let verifier = Verifier::<dyn ServerCertVerifier> {
+        trust: trust(),
+        schemes: vec![scheme],
+        signed: None,
+    };
+    let config = rustls::ClientConfig::builder_with_provider(Arc::new(provider))
+        .with_protocol_versions(&[&rustls::version::TLS13])
+        .unwrap()
+        .dangerous()
+        .with_custom_certificate_verifier(Arc::new(verifier))
+        .with_no_client_auth();
+    End::client(config)
+}
+
 fn server_for(scheme: Scheme) -> Server {
     Server::builder(certified(scheme.curve(), Role::Server, for_days(1))).build()
 }
@@ -196,19 +213,8 @@ fn only_a_mixed_scheme_changes_the_master_secret() {
             cipher_suites: vec![rustls::crypto::ring::cipher_suite::TLS13_AES_128_GCM_SHA256],
             ..(*provider::provider([scheme.curve()])).clone()
         };
-        let verifier = Verifier::<dyn ServerCertVerifier> {
-            trust: trust(),
-            schemes: vec![scheme],
-            signed: None,
-        };
-        let config = rustls::ClientConfig::builder_with_provider(Arc::new(stock))
-            .with_protocol_versions(&[&rustls::version::TLS13])
-            .unwrap()
-            .dangerous()
-            .with_custom_certificate_verifier(Arc::new(verifier))
-            .with_no_client_auth();
         let mut ends = End::of(client_for(scheme), server_for(scheme));
-        ends[0] = End::client(config);
+        ends[0] = client_on(stock, scheme);
         let expected = if scheme.is_mixed() {
             Err(rustls::Error::DecryptError)
         } else {
@@ -256,4 +262,71 @@ fn code_points_are_private_and_unknown_to_rustls() {
         ));
         assert_eq!(Scheme::from_code(scheme.code()), Some(scheme));
     }
+}
+
+/// A client's ephemeral key, and the server's public key. It plays both the client's key exchange
+/// and the server's signer.
+#[derive(Clone, Debug)]
+struct Forger(DhKey, crate::PublicKey);
+
+impl SupportedKxGroup for Forger {
+    fn start(&self) -> Result<Box<dyn ActiveKeyExchange>, rustls::Error> {
+        Ok(Box::new(provider::Exchange(self.0.clone())))
+    }
+
+    fn name(&self) -> rustls::NamedGroup {
+        rustls::NamedGroup::X25519
+    }
+}
+
+impl sign::SigningKey for Forger {
+    fn choose_scheme(&self, _: &[SignatureScheme]) -> Option<Box<dyn sign::Signer>> {
+        Some(Box::new(self.clone()))
+    }
+
+    fn algorithm(&self) -> rustls::SignatureAlgorithm {
+        rustls::SignatureAlgorithm::Anonymous
+    }
+}
+
+impl sign::Signer for Forger {
+    fn sign(&self, message: &[u8]) -> Result<Vec<u8>, rustls::Error> {
+        scope::with(|scope| {
+            let static_secret = self.0.agree(&self.1)?;
+            let mac = ring::hmac::sign(&mac_key(&static_secret), message);
+            scope.server_used(Scheme::X25519Mixed, static_secret);
+            Ok(mac.as_ref().to_vec())
+        })
+    }
+
+    fn scheme(&self) -> SignatureScheme {
+        Scheme::X25519Mixed.code()
+    }
+}
+
+#[test]
+fn a_client_can_make_up_a_whole_transcript_from_the_public_credential() {
+    let scheme = Scheme::X25519Mixed;
+    let credential = signed(&DhKey::generate(Curve::X25519), Role::Server, for_days(1));
+    let forger = Forger(DhKey::generate(Curve::X25519), *credential.key());
+
+    let mut server = server_for(scheme);
+    let forged = sign::CertifiedKey::new(
+        vec![credential.as_bytes().to_vec().into()],
+        Arc::new(forger.clone()),
+    );
+    server.rustls_mut().cert_resolver = Arc::new(sign::SingleCertAndKey::from(forged));
+    let mut ends = End::of(client_for(scheme), server);
+    let own_key = CryptoProvider {
+        kx_groups: vec![Box::leak(Box::new(forger))],
+        ..(*provider::provider([])).clone()
+    };
+    ends[0] = client_on(own_key, scheme);
+
+    talk(&mut ends).unwrap();
+    let how = &ends[0].scope().authentication;
+    assert_eq!(
+        (how.server, &how.peer),
+        (Some(scheme), &Some(identity().id().into()))
+    );
 }
