@@ -18,6 +18,8 @@ use std::fmt;
 use std::time::{Duration, Instant};
 
 use bytes::Bytes;
+use rand_chacha::ChaCha8Rng;
+use rand_core::{Rng, SeedableRng};
 
 use crate::{Link, Pair, Setup};
 
@@ -171,15 +173,13 @@ impl<'a, const N: usize> Table<'a, N> {
             contender();
             contender();
         }
-        let (start, count) = (Instant::now(), self.contenders.len());
-        for round in (0..).take_while(|&round| round < MIN_ROUNDS || start.elapsed() < budget) {
-            // Going forwards and backwards in turn, no contender always follows the same one.
-            for turn in 0..count {
-                let index = if round % 2 == 0 {
-                    turn
-                } else {
-                    count - 1 - turn
-                };
+        let start = Instant::now();
+        let mut dice = ChaCha8Rng::seed_from_u64(1);
+        let mut order: Vec<_> = (0..self.contenders.len()).collect();
+        for _ in (0..).take_while(|&round| round < MIN_ROUNDS || start.elapsed() < budget) {
+            // In a fixed order, a contender would always find the caches as one other left them.
+            order.sort_by_cached_key(|_| dice.next_u32());
+            for &index in &order {
                 self.report.rows[index]
                     .rounds
                     .push(self.contenders[index]());

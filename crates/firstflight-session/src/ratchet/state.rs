@@ -26,6 +26,9 @@ pub(super) const GRACE: Duration = Duration::from_secs(1);
 /// Packets kept in hand below the cipher's limit, for closing the connection.
 pub(super) const CLOSING_MARGIN: u64 = 1 << 16;
 
+/// A packet this long is not a bare ACK, so the peer will answer it.
+const FULL_PACKET: usize = 1000;
+
 const EPOCH_BITS: u8 = 0b0011;
 const HAS_SHARE: u8 = 0b0100;
 const HAS_YOURS: u8 = 0b1000;
@@ -47,6 +50,8 @@ pub(super) struct State {
     pub(super) sent: u64,
     /// The epoch that the application has asked for.
     wanted: u64,
+    /// The last packet was a full one of ours, so the next follows at once or after its ACK.
+    in_burst: bool,
 }
 
 #[cfg_attr(test, derive(Clone))]
@@ -83,6 +88,7 @@ impl State {
             due: env.clock.monotonic().saturating_add(policy.interval),
             sent: 0,
             wanted: 0,
+            in_burst: false,
             policy,
             env,
         }
@@ -108,6 +114,7 @@ impl State {
         }
         self.check_triggers();
         self.sent += 1;
+        self.in_burst = body.len() >= FULL_PACKET;
         let (flags, share) = match &self.exchange {
             Exchange::Idle => (0, &[0; SHARE_LEN]),
             Exchange::Offered(_, share) => (HAS_SHARE, share.as_bytes()),
@@ -150,6 +157,7 @@ impl State {
             }
             _ => return Err(Forged),
         };
+        self.in_burst = false;
         if let Some(Previous {
             erase_at: erase_at @ None,
             ..
@@ -204,13 +212,14 @@ impl State {
         }
     }
 
-    /// Only a packet can carry a share, so it is enough to look when one is sent.
+    /// Only a packet can carry a share, so it is enough to look when one is sent. The clock is
+    /// read once in a burst: reading it for every packet would slow bulk transfer.
     fn check_triggers(&mut self) {
         self.erase_if_due();
         if matches!(self.exchange, Exchange::Idle)
             && (self.wanted > self.epoch
                 || self.sent >= self.policy.packets
-                || self.env.clock.monotonic() >= self.due)
+                || (!self.in_burst && self.env.clock.monotonic() >= self.due))
         {
             let secret = SecretKey::generate(&*self.env.random);
             let share = secret.public_key();

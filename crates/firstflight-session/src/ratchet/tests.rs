@@ -251,6 +251,17 @@ fn time_volume_and_demand_each_start_a_step() {
 }
 
 #[test]
+fn time_starts_a_step_when_every_packet_is_full() {
+    let mut wire = Wire::stock();
+    let send_full = |wire: &Wire| wire.phases[0][0].encrypt(0, &mut [0x40; 1200], HEADER.len());
+    send_full(&wire);
+    wire.send(Side::Server);
+    wire.machine.wait(Duration::from_secs(120));
+    send_full(&wire);
+    assert_eq!(wire.machine.draws(), 1);
+}
+
+#[test]
 fn a_late_packet_opens_until_the_grace_ends() {
     let mut wire = Wire::stock();
     let late = wire.seal(Side::Client);

@@ -3,4 +3,5 @@
 mod network;
 mod noise_nn;
 mod pair;
+mod quinn_behaviour;
 mod relay;
