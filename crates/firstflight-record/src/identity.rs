@@ -35,6 +35,12 @@ struct Key {
     key: SigningKey,
     /// Kept, so that each signature does not hash the seed again.
     expanded: ExpandedSecretKey,
+    /// Makes the same signatures sooner. graviola panics on a processor that lacks its instructions.
+    #[cfg(all(
+        feature = "fast-x25519",
+        any(target_arch = "x86_64", target_arch = "aarch64")
+    ))]
+    fast: Option<graviola::signing::eddsa::Ed25519SigningKey>,
 }
 
 impl Identity {
@@ -57,8 +63,17 @@ impl Identity {
     }
 
     fn from_key(key: SigningKey) -> Self {
-        let expanded = ExpandedSecretKey::from(key.as_bytes());
-        Self(Arc::new(Key { key, expanded }))
+        Self(Arc::new(Key {
+            expanded: ExpandedSecretKey::from(key.as_bytes()),
+            #[cfg(all(
+                feature = "fast-x25519",
+                any(target_arch = "x86_64", target_arch = "aarch64")
+            ))]
+            fast: graviola::util::is_cpu_supported()
+                .then(|| graviola::signing::eddsa::Ed25519SigningKey::from_bytes(key.as_bytes()))
+                .and_then(Result::ok),
+            key,
+        }))
     }
 
     /// Reads the contents of a key file: PKCS#8, or an unencrypted OpenSSH key.
@@ -122,7 +137,14 @@ impl Signer for Identity {
     }
 
     fn sign(&self, message: &[u8]) -> Result<Signature, SignError> {
-        let Key { key, expanded } = &*self.0;
+        #[cfg(all(
+            feature = "fast-x25519",
+            any(target_arch = "x86_64", target_arch = "aarch64")
+        ))]
+        if let Some(fast) = &self.0.fast {
+            return Ok(fast.sign(message).into());
+        }
+        let Key { key, expanded, .. } = &*self.0;
         // Both halves come from one seed, which is the condition for this call to be safe.
         let signature = hazmat::raw_sign::<Sha512>(expanded, message, key.as_ref());
         Ok(signature.to_bytes().into())

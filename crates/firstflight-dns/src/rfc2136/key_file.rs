@@ -25,6 +25,9 @@ type Word<'a> = (usize, &'a str);
 const NOT_A_KEY: &str = "this is not a TSIG key as `tsig-keygen` or `keymgr -t` writes it";
 
 pub(super) fn parse(text: &str) -> Result<TsigKey, TextError> {
+    if text.trim().is_empty() {
+        return Err(TextError::new("the file is empty"));
+    }
     let words = words(text);
     if let [(line, only)] = words[..]
         && let [algorithm, name, secret] = only.split(':').collect::<Vec<_>>()[..]

@@ -53,7 +53,8 @@ async fn each_way_of_saving_a_key_gives_one_that_the_server_accepts() {
 fn a_bad_file_is_named_by_line_and_cause() {
     let good = fs::read_to_string(fixture("tsig-keygen.key")).unwrap();
     for (text, words) in [
-        (String::new(), "no name"),
+        (String::new(), "empty"),
+        ("# nothing".into(), "no name"),
         (
             good.replace("sha256", "md5"),
             "line 2: the algorithm must be",

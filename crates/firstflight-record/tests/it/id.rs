@@ -115,6 +115,13 @@ proptest! {
     #![proptest_config(crate::seeded())]
 
     #[test]
+    fn signatures_equal_those_of_the_portable_code(seed: [u8; 32], message: Vec<u8>) {
+        let portable = ed25519_dalek::Signer::sign(&ed25519_dalek::SigningKey::from_bytes(&seed), &message);
+        let ours = Identity::from_seed(&seed).sign(&message).unwrap();
+        prop_assert_eq!(*ours.as_bytes(), portable.to_bytes());
+    }
+
+    #[test]
     fn both_halves_convert_to_the_same_x25519_key(seed: [u8; 32]) {
         let key = Identity::from_seed(&seed);
         prop_assert_eq!(key.to_x25519().public_key(), key.id().to_x25519());
