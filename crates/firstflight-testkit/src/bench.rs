@@ -1,7 +1,7 @@
 //! Compares contenders on a noisy machine.
 //!
-//! The contenders take turns, so that a slow spell hits them all, and a ratio is taken within each round. A table shows
-//! medians, and for ratios the middle half of the rounds as well.
+//! The contenders take turns, so that a slow spell hits them all, and a ratio is taken within each
+//! round. A table shows medians, and for ratios the middle half of the rounds as well.
 //!
 //! ```
 //! # use std::time::Duration;
@@ -31,7 +31,8 @@ pub const BULK_COLUMNS: [&str; 2] = ["MB per CPU second", "bytes sent per kB"];
 const MIN_ROUNDS: usize = 5;
 const DELAY: Duration = Duration::from_millis(1);
 
-/// The CPU time that this thread has used. Where the system does not say, it is the time on the wall.
+/// The CPU time that this thread has used. Where the system does not say, it is the time on the
+/// wall.
 pub fn thread_cpu_time() -> Duration {
     #[cfg(any(target_os = "linux", target_os = "macos", target_os = "freebsd"))]
     {
@@ -52,7 +53,8 @@ pub fn micros<T>(work: impl FnOnce() -> T) -> f64 {
     (thread_cpu_time() - before).as_secs_f64() * 1e6
 }
 
-/// A contender that makes one connection a round. The cost includes what follows unasked, such as tickets.
+/// A contender that makes one connection a round. The cost includes what follows unasked, such as
+/// tickets.
 pub fn handshake(setup: Setup) -> impl FnMut() -> [f64; 4] {
     connections(setup, |pair| pair.connect().expect("the handshake failed"))
 }
@@ -66,7 +68,8 @@ pub fn request(setup: Setup) -> impl FnMut() -> [f64; 4] {
     })
 }
 
-/// A contender that lets `connect` make one connection a round, for rows that prepare or check something.
+/// A contender that lets `connect` make one connection a round, for rows that prepare or check
+/// something.
 pub fn connections(setup: Setup, mut connect: impl FnMut(&mut Pair)) -> impl FnMut() -> [f64; 4] {
     let mut transport = quinn::TransportConfig::default();
     transport.mtu_discovery_config(None);
@@ -85,7 +88,8 @@ pub fn connections(setup: Setup, mut connect: impl FnMut(&mut Pair)) -> impl FnM
     }
 }
 
-/// A contender that moves 4 MB a round over one connection. The CPU time is that of both sides together.
+/// A contender that moves 4 MB a round over one connection. The CPU time is that of both sides
+/// together.
 pub fn bulk(setup: Setup) -> impl FnMut() -> [f64; 2] {
     let data = Bytes::from(vec![0x5a; 4_000_000]);
     let mut pair = Pair::new(1, Link::new(DELAY), setup);

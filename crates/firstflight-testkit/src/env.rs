@@ -42,8 +42,8 @@ impl Random for SeededRandom {
 
 /// One machine's clock. Clones share it.
 ///
-/// It follows the time of the tokio runtime that it was made in, whichever thread reads it. Made outside a runtime, it
-/// moves only when told to.
+/// It follows the time of the tokio runtime that it was made in, whichever thread reads it. Made
+/// outside a runtime, it moves only when told to.
 ///
 /// ```
 /// # use std::time::Duration;

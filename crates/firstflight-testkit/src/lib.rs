@@ -1,4 +1,5 @@
-//! Tools for testing and measuring handshakes that run under quinn, this project's and anyone else's.
+//! Tools for testing and measuring handshakes that run under quinn, this project's and anyone
+//! else's.
 //!
 //! | To | Use |
 //! |---|---|

@@ -70,7 +70,8 @@ impl Link {
         }
     }
 
-    /// Holds this fraction of packets back, by 1 ms plus up to one more one-way delay, while later ones pass.
+    /// Holds this fraction of packets back, by 1 ms plus up to one more one-way delay, while later
+    /// ones pass.
     pub fn with_reordering(self, fraction: f64) -> Self {
         Self {
             reordering: probability(fraction),
@@ -128,7 +129,8 @@ fn probability(fraction: f64) -> f64 {
 
 /// The packets that are under way on a [`Link`], for building an emulator.
 ///
-/// Each packet carries a tag of the caller's, such as its addresses. Times count from any fixed origin.
+/// Each packet carries a tag of the caller's, such as its addresses. Times count from any fixed
+/// origin.
 ///
 /// ```
 /// # use std::time::Duration;
@@ -172,7 +174,8 @@ impl<T: Clone> Wire<T> {
         self.link = link;
     }
 
-    /// Sends a packet. Packets of one `lane` (a sender, or a direction) share a queue and keep their order.
+    /// Sends a packet. Packets of one `lane` (a sender, or a direction) share a queue and keep
+    /// their order.
     pub fn send(&mut self, now: Duration, lane: u64, packet: Vec<u8>, tag: T) {
         self.send_late(now, Duration::ZERO, lane, packet, tag);
     }

@@ -1,7 +1,8 @@
 //! A [`Link`] between real UDP sockets on the loopback interface, in real time.
 //!
-//! One thread sleeps until just before each arrival and spins through the rest, so no datagram is early, and on an idle
-//! machine it is late by microseconds where an async timer would add a millisecond.
+//! One thread sleeps until just before each arrival and spins through the rest, so no datagram is
+//! early, and on an idle machine it is late by microseconds where an async timer would add a
+//! millisecond.
 
 use std::collections::HashMap;
 use std::io;
@@ -25,8 +26,8 @@ const SPIN: Duration = Duration::from_micros(if cfg!(target_os = "linux") { 80 }
 
 /// Puts a [`Link`] in front of a real UDP server. Clients send to [`Relay::address`] in its place.
 ///
-/// The server sees each client at a port of its own, and each direction has one queue for all of them. The relay keeps
-/// the 256 most recently active clients. Dropping it stops its thread.
+/// The server sees each client at a port of its own, and each direction has one queue for all of
+/// them. The relay keeps the 256 most recently active clients. Dropping it stops its thread.
 ///
 /// ```
 /// # use std::{net::UdpSocket, time::{Duration, Instant}};
@@ -118,14 +119,16 @@ impl Relay {
         lock(&self.shared.state).wire.set_link(link);
     }
 
-    /// Starts a recording. Its datagrams bear the addresses of the client and the server, not the relay's.
+    /// Starts a recording. Its datagrams bear the addresses of the client and the server, not the
+    /// relay's.
     pub fn capture(&self) -> Capture {
         lock(&self.shared.state).taps.open()
     }
 
     /// Delivers a forged or replayed datagram now, past the link.
     ///
-    /// One whose source is the server goes to its destination. Any other goes to the server, as if from its source.
+    /// One whose source is the server goes to its destination. Any other goes to the server, as if
+    /// from its source.
     pub fn inject(&self, datagram: Datagram) {
         let hop = match datagram.source == self.shared.server {
             true => Hop::To(datagram.destination),
@@ -227,7 +230,8 @@ impl Forwarder {
         let mut fds: Vec<_> = sockets
             .map(|socket| PollFd::new(socket, PollFlags::IN))
             .collect();
-        // Linux may overshoot by a thousandth of the timeout, so a long wait is cut short and resumed.
+        // Linux may overshoot by a thousandth of the timeout, so a long wait is cut short and
+        // resumed.
         let timeout = timeout.and_then(|timeout| Timespec::try_from(timeout - timeout / 100).ok());
         if !poll(&mut fds, timeout.as_ref()).is_ok_and(|ready| ready > 0) {
             return;

@@ -52,7 +52,8 @@ pub use server::{ClientAuth, ServerConfig};
 /// The QUIC version that selects this handshake.
 pub const VERSION: Version = Version(0x4646_4e01);
 
-/// The configuration for a [`quinn::Endpoint`] that you build yourself, which must know [`VERSION`].
+/// The configuration for a [`quinn::Endpoint`] that you build yourself, which must know
+/// [`VERSION`].
 pub fn endpoint_config() -> quinn::EndpointConfig {
     firstflight_session::adapter::endpoint_config([VERSION])
 }

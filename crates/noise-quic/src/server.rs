@@ -1,7 +1,8 @@
 //! The server's side of the handshake.
 //!
 //! Message 1 can be replayed, and whoever holds the server's key can write it in any client's name.
-//! So until the client has confirmed the keys, the application gets no identity and no traffic keys.
+//! So until the client has confirmed the keys, the application gets no identity and no traffic
+//! keys.
 
 use std::{fmt, sync::Arc};
 
@@ -65,7 +66,8 @@ impl ServerConfig {
         Self::from_keyring(keyring)
     }
 
-    /// Like [`Self::new`], for clients that use [`ClientConfig::for_ids`](crate::ClientConfig::for_ids).
+    /// Like [`Self::new`], for clients that use
+    /// [`ClientConfig::for_ids`](crate::ClientConfig::for_ids).
     pub fn from_credential(credential: &Credential) -> Result<Self, KeyError> {
         ServerKey::try_from(credential).map(Self::new)
     }

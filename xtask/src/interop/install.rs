@@ -8,7 +8,8 @@ use anyhow::{Context, Result};
 
 use crate::shell;
 
-/// The path of `program`. If it is missing, Debian's `package` is installed first, through `sudo` unless this is root.
+/// The path of `program`. If it is missing, Debian's `package` is installed first, through `sudo`
+/// unless this is root.
 pub(crate) fn apt(program: &str, package: &str) -> Result<PathBuf> {
     if let Some(path) = find(program) {
         return Ok(path);
@@ -30,7 +31,8 @@ pub(crate) fn apt(program: &str, package: &str) -> Result<PathBuf> {
     find(program).with_context(|| format!("the package {package} did not provide `{program}`"))
 }
 
-/// The interpreter of a Python environment under `target/interop/` that has these pip `requirements`.
+/// The interpreter of a Python environment under `target/interop/` that has these pip
+/// `requirements`.
 pub(crate) fn venv(name: &str, requirements: &[&str]) -> Result<PathBuf> {
     let folder = shell::target_dir().join("interop").join(name);
     let python = folder.join(if cfg!(windows) {

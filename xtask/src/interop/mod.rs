@@ -1,10 +1,12 @@
 //! `cargo xtask interop`: checks against outside test vectors and other implementations.
 //!
-//! Each step is a module with one entry in [`STEPS`]. A step installs the peers that it needs, and a second run installs
-//! nothing. Every step runs even if an earlier one fails, and one that lacks its vectors is reported as skipped.
+//! Each step is a module with one entry in [`STEPS`]. A step installs the peers that it needs, and
+//! a second run installs nothing. Every step runs even if an earlier one fails, and one that lacks
+//! its vectors is reported as skipped.
 
 mod dns;
 mod install;
+mod noise;
 mod optls;
 
 use std::path::{Path, PathBuf};
@@ -15,6 +17,8 @@ use clap::builder::PossibleValuesParser;
 
 const STEPS: &[(&str, Step)] = &[
     ("dns", Step::Peer(dns::run)),
+    ("noise", Step::Peer(noise::run)),
+    ("noise-vectors", Step::Vectors("noise.json", noise::vectors)),
     ("optls", Step::Peer(optls::run)),
     (
         "optls-certificate",

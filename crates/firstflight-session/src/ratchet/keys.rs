@@ -51,7 +51,8 @@ impl Ratchet {
         self.epoch.load(Relaxed)
     }
 
-    /// Asks for a step, and returns the first epoch that no earlier copy of this side's state opens.
+    /// Asks for a step, and returns the first epoch that no earlier copy of this side's state
+    /// opens.
     ///
     /// A step sends no packets of its own. It takes a round trip of traffic or keep-alives.
     pub fn step(&self) -> u64 {

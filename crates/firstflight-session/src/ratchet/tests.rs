@@ -157,7 +157,8 @@ impl Wire {
 }
 
 /// The epochs of which a thief reads any packet. The thief follows the protocol from the copy, and
-/// tries every key that this ever yields on every packet of both directions, under every control byte.
+/// tries every key that this ever yields on every packet of both directions, under every control
+/// byte.
 fn epochs_read(mut copy: State, victim: Side, packets: &[Packet]) -> Vec<u64> {
     let mut keys = Vec::new();
     for packet in packets.iter().filter(|packet| packet.from != victim) {

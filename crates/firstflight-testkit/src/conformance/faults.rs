@@ -65,7 +65,8 @@ pub async fn heavy_loss(factory: Factory<'_>) {
     assert!(failures.len() <= 2, "{failures:?}");
 }
 
-/// Any message that is cut short, or runs on, closes its connection with an error. The endpoint serves on.
+/// Any message that is cut short, or runs on, closes its connection with an error. The endpoint
+/// serves on.
 pub async fn truncated_messages(factory: Factory<'_>) {
     let mut world = World::new(&subject(factory));
     for (input, len) in messages(&mut world).await {
@@ -99,7 +100,8 @@ pub async fn changed_messages(factory: Factory<'_>) {
     }
 }
 
-/// Bad transport parameters from either side close their connection with an error. The endpoint serves on.
+/// Bad transport parameters from either side close their connection with an error. The endpoint
+/// serves on.
 pub async fn malformed_parameters(factory: Factory<'_>) {
     type Damage = fn(&mut Vec<u8>);
     let damages: [(&str, Damage); 5] = [
@@ -166,7 +168,8 @@ pub async fn forged_packets(factory: Factory<'_>) {
     }
 }
 
-/// A Retry, duplicates of every datagram and a refusal together end in that refusal. The endpoint serves on.
+/// A Retry, duplicates of every datagram and a refusal together end in that refusal. The endpoint
+/// serves on.
 pub async fn retry_duplicate_and_refusal(factory: Factory<'_>) {
     let mut world = World::new(&subject(factory));
     world.net.set_link(Link::new(DELAY).with_duplication(1.0));

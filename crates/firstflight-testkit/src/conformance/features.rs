@@ -14,7 +14,8 @@ use super::tamper::Input;
 use super::world::{CLIENT, DELAY, Door, SERVER, World, subject, subject_with_alpns};
 use crate::Link;
 
-/// Streams of many sizes arrive intact in both directions, and a bidirectional stream carries a reply.
+/// Streams of many sizes arrive intact in both directions, and a bidirectional stream carries a
+/// reply.
 pub async fn streams(factory: Factory<'_>) {
     let ends = World::new(&subject(factory)).connect().await;
     for len in [0, 1, 1200, 300_000] {

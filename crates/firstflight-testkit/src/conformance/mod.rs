@@ -37,7 +37,8 @@ pub mod checks {
     pub use super::features::*;
 }
 
-/// Defines one `#[test]` for each of the [`checks`](crate::conformance::checks), in the module where it stands.
+/// Defines one `#[test]` for each of the [`checks`](crate::conformance::checks), in the module
+/// where it stands.
 #[macro_export]
 macro_rules! conformance {
     ($subject:expr) => {
@@ -121,7 +122,8 @@ impl Subject {
         }
     }
 
-    /// The client must see this identity, and must refuse `impostor`: a server that differs in its key alone.
+    /// The client must see this identity, and must refuse `impostor`: a server that differs in its
+    /// key alone.
     pub fn with_server_identity(
         self,
         identity: PeerIdentity,

@@ -88,7 +88,8 @@ impl World {
         *lock(&self.door) = door;
     }
 
-    /// Connects from a new address. An error is the client's, and means that the server did not finish either.
+    /// Connects from a new address. An error is the client's, and means that the server did not
+    /// finish either.
     pub(super) async fn try_connect(&mut self) -> Result<Ends, ConnectionError> {
         let client_endpoint = self.net.endpoint(CLIENT, self.setup.endpoint.clone(), None);
         let address = client_endpoint

@@ -70,9 +70,11 @@ impl Hosts {
             .expect("a socket is listed until it is dropped")
     }
 
-    /// The address that a datagram appears to come from, or `None` if the socket cannot reach that family.
+    /// The address that a datagram appears to come from, or `None` if the socket cannot reach that
+    /// family.
     ///
-    /// A wildcard socket that is given no source uses the destination's IP address, as between sockets of one host.
+    /// A wildcard socket that is given no source uses the destination's IP address, as between
+    /// sockets of one host.
     pub(super) fn source(
         &mut self,
         id: SocketId,

@@ -1,7 +1,7 @@
 //! An in-memory UDP network that runs on tokio's clock, so in virtual time when that is paused.
 //!
-//! It opens no real socket. Addresses are looked up when a datagram arrives, so a server that restarts gets what was
-//! under way to its predecessor.
+//! It opens no real socket. Addresses are looked up when a datagram arrives, so a server that
+//! restarts gets what was under way to its predecessor.
 
 mod hosts;
 mod socket;
@@ -23,9 +23,10 @@ use crate::{Capture, Datagram, Link, Wire, lock};
 
 /// A seeded UDP network in memory. Clones share the network.
 ///
-/// Any address can be bound. A socket on `0.0.0.0` or `[::]` gets what is sent to its port at any address that has no
-/// socket of its own, and `[::]` is dual-stack. A datagram for nobody vanishes. Tokio's timer rounds arrivals up to
-/// whole milliseconds, and a socket drops what arrives while 4,096 datagrams are unread.
+/// Any address can be bound. A socket on `0.0.0.0` or `[::]` gets what is sent to its port at any
+/// address that has no socket of its own, and `[::]` is dual-stack. A datagram for nobody vanishes.
+/// Tokio's timer rounds arrivals up to whole milliseconds, and a socket drops what arrives while
+/// 4,096 datagrams are unread.
 ///
 /// ```
 /// # use std::time::Duration;
@@ -93,7 +94,8 @@ impl Network {
     /// A network on which every path is `link`.
     ///
     /// # Panics
-    /// Outside a tokio runtime. One task delivers datagrams until the network and its sockets are dropped.
+    /// Outside a tokio runtime. One task delivers datagrams until the network and its sockets are
+    /// dropped.
     pub fn new(seed: u64, link: Link) -> Self {
         let state = State {
             wire: Wire::new(seed, link),
@@ -172,7 +174,8 @@ impl Network {
         self.0.changed.notify_one();
     }
 
-    /// Shows each datagram to `filter` as it is sent. The filter may change it, and may [inject](Self::inject) others.
+    /// Shows each datagram to `filter` as it is sent. The filter may change it, and may
+    /// [inject](Self::inject) others.
     pub fn set_filter(&self, filter: impl FnMut(&mut Datagram) -> Verdict + Send + 'static) {
         *lock(&self.0.filter) = Some(Box::new(filter));
     }
@@ -182,7 +185,8 @@ impl Network {
         *lock(&self.0.filter) = None;
     }
 
-    /// Rebinds a NAT: the socket whose local address is `inside` is from now on seen, and reached, at `outside` alone.
+    /// Rebinds a NAT: the socket whose local address is `inside` is from now on seen, and reached,
+    /// at `outside` alone.
     ///
     /// The socket is not told.
     ///

@@ -1,6 +1,7 @@
 //! A quinn-proto client and server on one thread, in virtual time, with no runtime and no socket.
 //!
-//! Each side is charged for the CPU time of its own work alone: the link and the bookkeeping are charged to nobody.
+//! Each side is charged for the CPU time of its own work alone: the link and the bookkeeping are
+//! charged to nobody.
 
 mod peer;
 
@@ -102,7 +103,8 @@ impl Pair {
         self.wire.place(self.elapsed, payload, to);
     }
 
-    /// Forgets the last connection and starts a new one. Nothing is sent until the next [step](Self::step).
+    /// Forgets the last connection and starts a new one. Nothing is sent until the next
+    /// [step](Self::step).
     pub fn start(&mut self) -> Result<(), PairError> {
         while self.wire.receive(Duration::MAX).is_some() {}
         self.client.forget_connections();
@@ -118,8 +120,9 @@ impl Pair {
         self.run_until(|pair| pair.client.is_connected() && pair.server.is_connected())
     }
 
-    /// [Starts](Self::start) a connection, on which each side sends its bytes as early as it may, and returns how long
-    /// the client waited for the whole reply. It then runs on until both sides have finished the handshake.
+    /// [Starts](Self::start) a connection, on which each side sends its bytes as early as it may,
+    /// and returns how long the client waited for the whole reply. It then runs on until both sides
+    /// have finished the handshake.
     ///
     /// # Panics
     /// If the bytes arrive changed, or do not fit the flow-control windows.
@@ -201,7 +204,8 @@ impl Pair {
         Ok(())
     }
 
-    /// Sends what both sides have to send, moves time to the next arrival or timer, and handles what is then due.
+    /// Sends what both sides have to send, moves time to the next arrival or timer, and handles
+    /// what is then due.
     pub fn step(&mut self) -> Result<(), PairError> {
         self.step_until(None)
     }

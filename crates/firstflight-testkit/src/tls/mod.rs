@@ -1,7 +1,8 @@
 //! TLS 1.3 through rustls, set up to be the hardest fair baseline.
 //!
-//! Certificates are Ed25519, one below a private CA. The only group is X25519 and the only suite is AES-128-GCM, and
-//! both curves run on the code that this project's handshakes use. A mode sends no ticket that it does not need.
+//! Certificates are Ed25519, one below a private CA. The only group is X25519 and the only suite is
+//! AES-128-GCM, and both curves run on the code that this project's handshakes use. A mode sends no
+//! ticket that it does not need.
 
 mod provider;
 
@@ -29,7 +30,8 @@ pub enum Mode {
     Mutual,
     /// Like `ServerOnly`, but the server issues a ticket, which the client leaves unused.
     Ticketing,
-    /// Each connection earns one single-use ticket, so every connection but the first is resumed, with early data.
+    /// Each connection earns one single-use ticket, so every connection but the first is resumed,
+    /// with early data.
     Resumed,
 }
 

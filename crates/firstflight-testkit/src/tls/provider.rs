@@ -1,4 +1,5 @@
-//! Gives rustls this project's X25519 and Ed25519, so that a comparison measures protocols and not arithmetic.
+//! Gives rustls this project's X25519 and Ed25519, so that a comparison measures protocols and not
+//! arithmetic.
 
 use std::sync::Arc;
 

@@ -1,6 +1,7 @@
 //! Pins each undocumented behaviour of quinn that the adapter, the ratchet or early data relies on.
 //!
-//! A failure here after an upgrade of quinn means that the code which a test names needs a new look.
+//! A failure here after an upgrade of quinn means that the code which a test names needs a new
+//! look.
 
 mod early_data;
 mod flow;
