@@ -17,8 +17,11 @@ pub(super) fn frame(message: &[u8], out: &mut Vec<u8>) -> Result<(), HandshakeEr
     Ok(())
 }
 
-/// The first message of `stream` and the bytes after it, or `None` while it is incomplete.
-pub(crate) fn split(stream: &[u8]) -> Result<Option<(&[u8], &[u8])>, HandshakeError> {
+/// A message, and the bytes after it.
+type Split<'a> = (&'a [u8], &'a [u8]);
+
+/// Splits off the first message of `stream`, or gives `None` while it is incomplete.
+pub(crate) fn split(stream: &[u8]) -> Result<Option<Split<'_>>, HandshakeError> {
     let mut reader = Reader::new(stream);
     match reader.u16("length").map(usize::from) {
         Ok(len) if len > MAX_MESSAGE_LEN => Err(too_long(ErrorKind::Malformed, len)),

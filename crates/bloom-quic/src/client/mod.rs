@@ -1,0 +1,232 @@
+//! The client: its settings, what it remembers of one server, and the handshake's states.
+
+mod attempt;
+mod memory;
+mod offer;
+mod states;
+mod trust;
+
+use std::{
+    fmt,
+    sync::{Arc, Mutex},
+    time::Duration,
+};
+
+pub use attempt::{Attempt, Offered};
+use firstflight_record::{Credential, Id, Identity, Record, Roots};
+use firstflight_session::{
+    ClientHandshake, Env, HandshakeError, Output, RatchetPolicy, Session, Version, aead::Cipher,
+};
+
+use self::{
+    memory::{Memory, RecordKeys},
+    trust::Trust,
+};
+use crate::{VERSION, lock};
+
+/// Below this round trip, the KEM takes longer than the round trip that it saves.
+const BREAK_EVEN: Duration = Duration::from_millis(3);
+
+/// When a client sends early data.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum EarlyData {
+    /// Whenever it can, except that it skips the KEM when the last round trip to the server took
+    /// under 3 ms. Tickets cost next to nothing, so it always uses them.
+    #[default]
+    Auto,
+    /// Whenever it has a ticket or a valid record.
+    Always,
+    /// Never.
+    Never,
+}
+
+/// The client's side of the handshake, for one node at one address.
+///
+/// It remembers that node's newest record, its tickets and its time, so keep it between connections.
+pub struct ClientConfig {
+    trust: Trust,
+    identity: Option<Credential>,
+    alpns: Vec<Vec<u8>>,
+    cipher: Cipher,
+    early_data: EarlyData,
+    post_quantum: bool,
+    ratchet: RatchetPolicy,
+    env: Env,
+    memory: Mutex<Memory>,
+}
+
+impl ClientConfig {
+    /// A client for a server that has one of these ids.
+    pub fn new(server: impl IntoIterator<Item = Id>) -> Self {
+        Self::trusting(Trust::Ids(server.into_iter().collect()))
+    }
+
+    /// A client for a server whose record holds a certificate for `name`, from one of `roots`.
+    pub fn for_name(name: impl Into<String>, roots: Roots) -> Self {
+        Self::trusting(Trust::Name(name.into(), roots))
+    }
+
+    fn trusting(trust: Trust) -> Self {
+        Self {
+            trust,
+            identity: None,
+            alpns: Vec::new(),
+            cipher: Cipher::preferred(),
+            early_data: EarlyData::default(),
+            post_quantum: false,
+            ratchet: RatchetPolicy::default(),
+            env: Env::default(),
+            memory: Mutex::default(),
+        }
+    }
+
+    /// Proves `identity` to the server. Without one the client is anonymous.
+    #[must_use]
+    pub fn with_identity(mut self, identity: Identity) -> Self {
+        self.identity = Some(identity.into());
+        self
+    }
+
+    /// Offers these application protocols, at most 32.
+    #[must_use]
+    pub fn with_alpns(mut self, alpns: impl IntoIterator<Item = impl AsRef<[u8]>>) -> Self {
+        self.alpns = alpns
+            .into_iter()
+            .map(|alpn| alpn.as_ref().to_vec())
+            .collect();
+        self
+    }
+
+    /// Uses `cipher`, and not the one that is fastest on this processor.
+    #[must_use]
+    pub fn with_cipher(mut self, cipher: Cipher) -> Self {
+        self.cipher = cipher;
+        self
+    }
+
+    /// Sets when to send early data.
+    #[must_use]
+    pub fn with_early_data(mut self, early_data: EarlyData) -> Self {
+        self.early_data = early_data;
+        self
+    }
+
+    /// Requires ML-KEM-768 beside X25519, for early data too. A server without it is an error.
+    #[must_use]
+    pub fn with_post_quantum(mut self, required: bool) -> Self {
+        self.post_quantum = required;
+        self
+    }
+
+    /// Sets when the ratchet steps.
+    #[must_use]
+    pub fn with_ratchet(mut self, ratchet: RatchetPolicy) -> Self {
+        self.ratchet = ratchet;
+        self
+    }
+
+    /// Replaces the clock and the randomness.
+    #[must_use]
+    pub fn with_env(mut self, env: Env) -> Self {
+        self.env = env;
+        self
+    }
+
+    /// Starts out with `record`: see [`learn`](Self::learn).
+    #[must_use]
+    pub fn with_record(self, record: Record) -> Self {
+        self.learn(record);
+        self
+    }
+
+    /// Takes a record from any source. It is kept if it is from the trusted server, and is newer
+    /// than the one in hand.
+    pub fn learn(&self, record: Record) {
+        let now = self.env.clock.wall();
+        let is_newer = self
+            .record()
+            .is_none_or(|held| held.serial() < record.serial() || !held.is_valid_at(now));
+        if is_newer && self.trust.check(record.id(), Some(&record), now).is_ok() {
+            lock(&self.memory).set_record(record);
+        }
+    }
+
+    /// The newest record, which a handshake may have brought. Store it to be fast after a restart.
+    pub fn record(&self) -> Option<Record> {
+        lock(&self.memory).record.clone()
+    }
+
+    /// Tells [`EarlyData::Auto`] the round-trip time that a connection measured.
+    pub fn observe_round_trip(&self, round_trip: Duration) {
+        lock(&self.memory).round_trip = Some(round_trip);
+    }
+
+    /// Whether the next connection would have to encapsulate, which [`prepare`](Self::prepare) can
+    /// do ahead of time.
+    pub fn needs_preparation(&self) -> bool {
+        let mut memory = lock(&self.memory);
+        !memory.has_ticket(self.env.clock.monotonic())
+            && self
+                .keys_to_offer(&memory)
+                .is_some_and(|keys| !keys.has_prepared())
+    }
+
+    /// Does the slow part of one first contact now, which takes a few milliseconds. The result is
+    /// used once. Otherwise `connect` does this work, under its endpoint's lock.
+    pub fn prepare(&self) {
+        let keys = self.keys_to_offer(&lock(&self.memory));
+        if let Some(keys) = keys {
+            keys.prepare(&self.env);
+        }
+    }
+
+    /// One connection's handshake, for a caller that wants to know the fate of its early data.
+    pub fn attempt(self: &Arc<Self>) -> Attempt {
+        Attempt::new(self.clone())
+    }
+
+    /// The keys of the record in hand, if it is valid by this client's clock and strong enough.
+    fn usable_keys(&self, memory: &Memory) -> Option<Arc<RecordKeys>> {
+        memory.keys.clone().filter(|keys| {
+            keys.record.is_valid_at(self.env.clock.wall())
+                && (keys.post_quantum.is_some() || !self.post_quantum)
+        })
+    }
+
+    fn keys_to_offer(&self, memory: &Memory) -> Option<Arc<RecordKeys>> {
+        let is_worthwhile = match self.early_data {
+            EarlyData::Auto => memory
+                .round_trip
+                .is_none_or(|round_trip| round_trip >= BREAK_EVEN),
+            EarlyData::Always => true,
+            EarlyData::Never => false,
+        };
+        self.usable_keys(memory).filter(|keys| {
+            is_worthwhile
+                && firstflight_session::select_alpn(keys.record.alpns(), &self.alpns).is_ok()
+        })
+    }
+}
+
+impl ClientHandshake for ClientConfig {
+    fn version(&self) -> Version {
+        VERSION
+    }
+
+    fn start(
+        self: Arc<Self>,
+        name: &str,
+        parameters: &[u8],
+        out: &mut Output,
+    ) -> Result<Box<dyn Session>, HandshakeError> {
+        Arc::new(self.attempt()).start(name, parameters, out)
+    }
+}
+
+impl fmt::Debug for ClientConfig {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("ClientConfig")
+            .field("trust", &self.trust)
+            .finish_non_exhaustive()
+    }
+}

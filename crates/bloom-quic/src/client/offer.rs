@@ -1,0 +1,108 @@
+//! Makes an offer of early data: with a ticket if there is one, and else to the record's keys.
+
+use firstflight_session::{HandshakeError, Limits, delivery::Node, x25519};
+
+use super::{
+    ClientConfig, EarlyData,
+    memory::{RecordKeys, Ticket},
+};
+use crate::{
+    lock,
+    message::{Greeting, OfferName, Proof, Sealed, context},
+    post_quantum,
+    schedule::{Binding, EarlySecret},
+};
+
+pub(super) struct Offer {
+    pub(super) hello: Vec<u8>,
+    pub(super) name: OfferName,
+    pub(super) node: Node,
+    pub(super) limits: Limits,
+    pub(super) secret: EarlySecret,
+}
+
+impl Offer {
+    pub(super) fn make(
+        config: &ClientConfig,
+        greeting: &Greeting<'_>,
+        ephemeral: &x25519::SecretKey,
+    ) -> Result<Option<Self>, HandshakeError> {
+        let clock = &*config.env.clock;
+        let mut memory = lock(&config.memory);
+        let time = memory.server_time(clock);
+        let ticket = (config.early_data != EarlyData::Never)
+            .then(|| memory.take_ticket(clock.monotonic()))
+            .flatten();
+        let keys = config.keys_to_offer(&memory);
+        drop(memory);
+
+        let (mut offer, client) = match (ticket, keys) {
+            (Some(ticket), _) => (Self::with_ticket(greeting, &ticket), None),
+            (None, Some(keys)) => {
+                let Some((offer, binding)) = Self::with_kem(config, greeting, ephemeral, &keys)
+                else {
+                    return Ok(None);
+                };
+                let proof = config
+                    .identity
+                    .as_ref()
+                    .map(|client| Proof::sign(client, context::CLIENT_OFFER, &binding.0));
+                (offer, proof.transpose()?)
+            }
+            (None, None) => return Ok(None),
+        };
+        Sealed { time, client }
+            .append(&offer.secret.sealing_key(greeting.cipher), &mut offer.hello);
+        Ok(Some(offer))
+    }
+
+    fn with_ticket(greeting: &Greeting<'_>, ticket: &Ticket) -> Self {
+        let hello = greeting.with_ticket(ticket.id);
+        let secret = EarlySecret::from_ticket(
+            &Binding::new(ticket.server, ticket.node.id, &hello),
+            &ticket.secret,
+        );
+        Self {
+            hello,
+            name: OfferName::Ticket(ticket.id),
+            node: ticket.node,
+            limits: ticket.limits,
+            secret,
+        }
+    }
+
+    /// `None` if one of the record's keys is invalid. An ordinary handshake still works then.
+    fn with_kem(
+        config: &ClientConfig,
+        greeting: &Greeting<'_>,
+        ephemeral: &x25519::SecretKey,
+        keys: &RecordKeys,
+    ) -> Option<(Self, Binding)> {
+        let semi_static = ephemeral.agree(&keys.semi_static).ok()?;
+        let (ciphertext, post_quantum) = match config.post_quantum {
+            true => Some(
+                post_quantum::encapsulate(keys.post_quantum.as_ref()?, &*config.env.random).ok()?,
+            )
+            .unzip(),
+            false => (None, None),
+        };
+        let (hello, name, kem) = greeting.with_kem(
+            keys.id,
+            ciphertext.as_deref(),
+            keys.take_prepared(&config.env)?,
+        );
+        let record = &keys.record;
+        let binding = Binding::new(record.id(), record.node_id(), &hello);
+        let secret = EarlySecret::from_kem(&binding, &kem, &semi_static, post_quantum.as_ref());
+        Some((
+            Self {
+                hello,
+                name,
+                node: record.node(),
+                limits: record.limits(),
+                secret,
+            },
+            binding,
+        ))
+    }
+}

@@ -1,0 +1,65 @@
+//! A QUIC handshake whose early data is forward secret and delivered at most once, even on first
+//! contact.
+//!
+//! A client that holds the server's signed [`Record`](firstflight_record::Record) encrypts its first
+//! flight to a puncturable key, after *Forward-Secure 0-RTT Goes Live*. The server erases the means
+//! to decrypt that flight as it opens it. Without a usable record the same connection completes as
+//! an ordinary handshake, and brings one.
+//!
+//! This crate is for programs that use quinn directly. The `firstflight` crate adds resending,
+//! caches on disk and much else. Nothing here has been audited, and the design has no published proof.
+//!
+//! ```
+//! use std::sync::Arc;
+//! use bloom_quic::{Acceptor, ClientConfig, ServerConfig, ThreadPools};
+//! use firstflight_record::Identity;
+//! use firstflight_session::adapter;
+//!
+//! # #[tokio::main] async fn main() -> Result<(), Box<dyn std::error::Error>> {
+//! let identity = Identity::generate();
+//! let server = Arc::new(ServerConfig::new(identity.clone()));
+//! tokio::spawn(server.clone().maintain(Arc::new(ThreadPools)));
+//! let record = server.records().wait_for(Option::is_some).await?.clone().unwrap();
+//! let (endpoint, acceptor) = Acceptor::bind("127.0.0.1:0".parse()?, server)?;
+//!
+//! let client = ClientConfig::new([identity.id()]).with_record(record);
+//! let client = adapter::client_endpoint("127.0.0.1:0".parse()?, client)?;
+//! let (connection, _) = client.connect(endpoint.local_addr()?, "server")?.into_0rtt().unwrap();
+//! connection.send_datagram("hello".into())?;
+//!
+//! let incoming = endpoint.accept().await.unwrap();
+//! let (accepted, _) = acceptor.accept(incoming).await.unwrap().into_0rtt().unwrap();
+//! assert_eq!(accepted.read_datagram().await?, "hello");
+//! # Ok(()) }
+//! ```
+//!
+//! # Resending by hand
+//! When a stream fails with `ZeroRttRejected`, drop it and send its data again **on the same
+//! connection**. That is always safe, because a verdict that forbids resending closes the
+//! connection. quinn reports `ZeroRttRejected` for a failed handshake too, so send it on another
+//! connection only if [`Attempt::fate`] says that it was not delivered.
+
+#![forbid(unsafe_code)]
+
+mod client;
+mod message;
+mod post_quantum;
+mod schedule;
+mod section;
+mod server;
+mod workers;
+
+use std::sync::{Mutex, MutexGuard, PoisonError};
+
+pub use client::{Attempt, ClientConfig, EarlyData, Offered};
+use firstflight_session::Version;
+pub use server::{Acceptor, Admission, KeyPolicy, ServerConfig};
+pub use workers::{Inline, Job, Priority, ThreadPools, Workers};
+
+/// The QUIC version of this handshake, and the kind of its section in a record.
+pub const VERSION: Version = Version(0x4646_4201);
+
+/// No critical section leaves its state half changed, so a panic in one need not spread.
+fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}

@@ -1,0 +1,242 @@
+//! Accepts connections with the pairings done on a worker pool, off quinn's endpoint lock.
+//!
+//! A Retry is decided before anything is punctured, and a result goes to exactly one connection.
+
+use std::{
+    fmt, io,
+    net::{SocketAddr, UdpSocket},
+    sync::{Arc, Mutex},
+};
+
+use bytes::Bytes;
+use firstflight_session::{
+    ServerHandshake, Session, Version,
+    adapter::{self, Handshakes},
+    gate::Gate,
+};
+use quinn::{
+    AsyncUdpSocket, Connecting, Endpoint, EndpointConfig, Incoming, Runtime, TokioRuntime,
+};
+
+use super::{
+    Admission, ServerConfig,
+    admission::{Doorman, Prefix},
+    decision::Threads,
+    states::{ExpectHello, Pairing},
+};
+use crate::{
+    Priority, ThreadPools, VERSION, Workers, lock,
+    message::{Hello, Intent},
+};
+
+/// Stands in for [`Incoming::accept`] on an endpoint that serves this handshake.
+#[derive(Clone)]
+pub struct Acceptor {
+    config: Arc<ServerConfig>,
+    gate: Arc<Gate>,
+    handshakes: Handshakes,
+    /// The settings for a connection whose hello may puncture a key, but gets no pairing.
+    admitted: Arc<quinn::ServerConfig>,
+    workers: Arc<dyn Workers>,
+    doorman: Arc<Mutex<Doorman>>,
+}
+
+impl Acceptor {
+    /// An endpoint on `address` with quinn's default settings, and its acceptor.
+    pub fn bind(address: SocketAddr, config: Arc<ServerConfig>) -> io::Result<(Endpoint, Self)> {
+        let socket = TokioRuntime.wrap_udp_socket(UdpSocket::bind(address)?)?;
+        Self::listen(
+            socket,
+            config,
+            Handshakes::new(),
+            Arc::new(ThreadPools),
+            Admission::default(),
+            |_, _| {},
+        )
+    }
+
+    /// An endpoint on `socket` that serves `others` too, and its acceptor. `tune` changes quinn's
+    /// settings, other than its versions and its crypto.
+    pub fn listen(
+        socket: Arc<dyn AsyncUdpSocket>,
+        config: Arc<ServerConfig>,
+        others: Handshakes,
+        workers: Arc<dyn Workers>,
+        admission: Admission,
+        tune: impl FnOnce(&mut EndpointConfig, &mut quinn::ServerConfig),
+    ) -> io::Result<(Endpoint, Self)> {
+        let doorman = Arc::new(Mutex::new(Doorman::new(admission, workers.parallelism())));
+        let handshakes = others.with(Arc::new(Decided::new(
+            &config,
+            Pairing::Unadmitted(doorman.clone()),
+        )));
+        let gate = Gate::new(socket, handshakes.versions(), config.env.clock.clone());
+        let mut endpoint = adapter::endpoint_config(handshakes.versions());
+        let mut quinn = quinn::ServerConfig::from(handshakes.clone());
+        tune(&mut endpoint, &mut quinn);
+        let admitted = Decided::new(&config, Pairing::Skip).within(handshakes.clone(), &quinn);
+        let endpoint = Endpoint::new_with_abstract_socket(
+            endpoint,
+            Some(quinn),
+            gate.clone(),
+            Arc::new(TokioRuntime),
+        )?;
+        Ok((
+            endpoint,
+            Self {
+                config,
+                gate,
+                handshakes,
+                admitted,
+                workers,
+                doorman,
+            },
+        ))
+    }
+
+    /// Starts on `incoming`, of any handshake. Call it in order of arrival, and spawn the futures.
+    ///
+    /// The result is `None` if the client was sent a Retry, or its first packet was unusable.
+    pub fn accept(
+        &self,
+        incoming: Incoming,
+    ) -> impl Future<Output = Option<Connecting>> + Send + use<> {
+        let prefix = Prefix::from(incoming.remote_address().ip());
+        let hello = self
+            .gate
+            .hello(&incoming)
+            .filter(|hello| hello.version == VERSION);
+        let intent = hello
+            .as_ref()
+            .and_then(|hello| Some(Hello::decode(&hello.message).ok()?.intent));
+        let punctures = intent.as_ref().is_some_and(Intent::punctures);
+        let is_offer = matches!(intent, Some(Intent::Kem(_)));
+
+        let now = self.config.env.clock.monotonic();
+        let is_admitted = incoming.remote_address_validated()
+            || (punctures && lock(&self.doorman).trusts_unvalidated(prefix, now));
+        let opening = hello
+            .filter(|_| is_offer && is_admitted)
+            .and_then(|hello| self.open(hello.message, prefix));
+        let admitted = is_admitted.then(|| self.admitted.clone());
+
+        async move {
+            let connecting = match (opening, admitted) {
+                (Some(opening), _) => incoming.accept_with(opening.await?),
+                (None, Some(admitted)) => incoming.accept_with(admitted),
+                (None, None) if punctures => {
+                    drop(incoming.retry());
+                    return None;
+                }
+                (None, None) => incoming.accept(),
+            };
+            connecting
+                .inspect_err(|error| tracing::debug!(%error, "a first packet was unusable"))
+                .ok()
+        }
+    }
+
+    /// Stands in for [`Incoming::refuse`].
+    pub fn refuse(&self, incoming: Incoming) {
+        // The gate matches hellos to connections by their order.
+        drop(self.gate.hello(&incoming));
+        incoming.refuse();
+    }
+
+    /// Opens the offer in `hello` on the pool, and gives the settings for the one connection that may
+    /// use the result. It is `None` while the pool is behind.
+    fn open(
+        &self,
+        hello: Bytes,
+        prefix: Prefix,
+    ) -> Option<impl Future<Output = Option<Arc<quinn::ServerConfig>>> + use<>> {
+        let ahead = lock(&self.doorman).enter(prefix)?;
+        let place = Place(self.doorman.clone(), prefix);
+        let threads = if ahead == 0 && self.workers.parallelism() > 1 {
+            Threads::Two
+        } else {
+            Threads::One
+        };
+        let (config, handshakes, settings) = (
+            self.config.clone(),
+            self.handshakes.clone(),
+            self.admitted.clone(),
+        );
+        Some(self.workers.run(Priority::Foreground, move || {
+            let pairing = match Hello::decode(&hello) {
+                Ok(Hello {
+                    greeting,
+                    intent: Intent::Kem(offer),
+                }) => Pairing::Done(
+                    hello.clone(),
+                    Box::new(config.open_kem(&greeting, &offer, threads)),
+                ),
+                _ => Pairing::Skip,
+            };
+            drop(place);
+            Decided::new(&config, pairing).within(handshakes, &settings)
+        }))
+    }
+}
+
+/// A place in the pool, given back on drop.
+struct Place(Arc<Mutex<Doorman>>, Prefix);
+
+impl Drop for Place {
+    fn drop(&mut self) {
+        lock(&self.0).leave(self.1);
+    }
+}
+
+/// The handshake with no pairing left to do. Its first connection takes the result, if it has one.
+struct Decided {
+    config: Arc<ServerConfig>,
+    pairing: Mutex<Pairing>,
+}
+
+impl Decided {
+    fn new(config: &Arc<ServerConfig>, pairing: Pairing) -> Self {
+        Self {
+            config: config.clone(),
+            pairing: Mutex::new(pairing),
+        }
+    }
+
+    /// A copy of `settings` that serves this beside the other `handshakes`.
+    fn within(
+        self,
+        handshakes: Handshakes,
+        settings: &quinn::ServerConfig,
+    ) -> Arc<quinn::ServerConfig> {
+        let mut settings = settings.clone();
+        settings.crypto = Arc::new(handshakes.with(Arc::new(self)));
+        Arc::new(settings)
+    }
+}
+
+impl ServerHandshake for Decided {
+    fn version(&self) -> Version {
+        VERSION
+    }
+
+    fn start(self: Arc<Self>, parameters: Vec<u8>) -> Box<dyn Session> {
+        let pairing = match &mut *lock(&self.pairing) {
+            Pairing::Unadmitted(doorman) => Pairing::Unadmitted(doorman.clone()),
+            pairing => std::mem::replace(pairing, Pairing::Skip),
+        };
+        Box::new(ExpectHello {
+            config: self.config.clone(),
+            parameters,
+            pairing,
+        })
+    }
+}
+
+impl fmt::Debug for Acceptor {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Acceptor")
+            .field("config", &self.config)
+            .field("handshakes", &self.handshakes)
+            .finish_non_exhaustive()
+    }
+}

@@ -1,0 +1,97 @@
+//! Where pairings and key generation run, so that they never hold up a packet.
+
+use std::{fmt, sync::LazyLock};
+
+use rayon::{ThreadPool, ThreadPoolBuilder};
+use tokio::sync::oneshot;
+
+/// A piece of work that takes milliseconds or more.
+pub type Job = Box<dyn FnOnce() + Send>;
+
+/// Whether someone is waiting for a job.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Priority {
+    /// A handshake waits for it.
+    Foreground,
+    /// It should yield to everything else.
+    Background,
+}
+
+/// Runs jobs. Callers bound how many they have queued.
+pub trait Workers: fmt::Debug + Send + Sync + 'static {
+    /// Runs `job`, now or soon.
+    fn spawn(&self, priority: Priority, job: Job);
+
+    /// How many foreground jobs run at once.
+    fn parallelism(&self) -> usize;
+}
+
+impl dyn Workers {
+    /// Runs `job` and waits for its result. There is none if the job panicked or was dropped.
+    pub fn run<T, F>(
+        &self,
+        priority: Priority,
+        job: F,
+    ) -> impl Future<Output = Option<T>> + use<T, F>
+    where
+        T: Send + 'static,
+        F: FnOnce() -> T + Send + 'static,
+    {
+        let (sender, receiver) = oneshot::channel();
+        self.spawn(priority, Box::new(move || drop(sender.send(job()))));
+        async { receiver.await.ok() }
+    }
+}
+
+/// Two rayon pools with a thread for each core, shared by the process and started on first use.
+///
+/// On Linux the background pool runs at a lower scheduling priority.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct ThreadPools;
+
+static FOREGROUND: LazyLock<ThreadPool> = LazyLock::new(|| pool("firstflight-kem", || {}));
+static BACKGROUND: LazyLock<ThreadPool> = LazyLock::new(|| pool("firstflight-key", lower_priority));
+
+fn pool(name: &'static str, start: fn()) -> ThreadPool {
+    ThreadPoolBuilder::new()
+        .thread_name(move |_| name.to_owned())
+        .start_handler(move |_| start())
+        .panic_handler(|_| tracing::error!("a worker job panicked"))
+        .build()
+        .expect("the system cannot start a thread")
+}
+
+fn lower_priority() {
+    // On Linux this reaches the calling thread alone. Elsewhere it would slow the whole process.
+    #[cfg(target_os = "linux")]
+    if let Err(error) = rustix::process::nice(10) {
+        tracing::debug!(%error, "key generation runs at normal priority");
+    }
+}
+
+impl Workers for ThreadPools {
+    fn spawn(&self, priority: Priority, job: Job) {
+        match priority {
+            Priority::Foreground => FOREGROUND.spawn_fifo(job),
+            Priority::Background => BACKGROUND.spawn_fifo(job),
+        }
+    }
+
+    fn parallelism(&self) -> usize {
+        FOREGROUND.current_num_threads()
+    }
+}
+
+/// Runs each job at once on the caller's thread, so that it takes no virtual time. For tests.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Inline;
+
+impl Workers for Inline {
+    fn spawn(&self, _: Priority, job: Job) {
+        job();
+    }
+
+    fn parallelism(&self) -> usize {
+        1
+    }
+}

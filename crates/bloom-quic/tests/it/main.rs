@@ -1,0 +1,3 @@
+//! The handshake under plain quinn. Whole systems are tested from the workspace's root.
+
+mod conformance;
