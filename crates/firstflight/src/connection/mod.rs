@@ -1,0 +1,345 @@
+//! A connection that can be used before the server's verdict on its early data is in.
+
+pub(crate) mod early;
+mod outgoing;
+mod recv;
+mod send;
+
+use std::{any::Any, fmt, net::SocketAddr, sync::Arc};
+
+use bytes::Bytes;
+use firstflight_record::Id;
+use firstflight_session::{PeerIdentity, Ratchet, adapter::Negotiated};
+use quinn::{
+    ConnectionError, ConnectionStats, Dir, SendDatagramError, crypto::rustls::HandshakeData,
+};
+pub use recv::RecvStream;
+use rustls::pki_types::CertificateDer;
+pub use send::SendStream;
+use tokio::sync::SetOnce;
+
+use self::early::Early;
+use crate::{Cause, Error, Handshake, tls};
+
+/// What became of a connection's early data.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum EarlyStatus {
+    /// None was sent. A server also reports this for early data that it declined.
+    None,
+    /// The server took it.
+    Accepted,
+    /// The server did not take it, and the client sent it again.
+    Resent,
+}
+
+impl fmt::Display for EarlyStatus {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.pad(match self {
+            Self::None => "none",
+            Self::Accepted => "accepted",
+            Self::Resent => "resent",
+        })
+    }
+}
+
+/// A connection to a peer. Clones share it, and it closes when they and its streams are gone.
+///
+/// A client that can send early data gets its connection before the server has answered. Streams
+/// work at once, and if the server declines, their bytes are sent again unseen, in order and once.
+/// The methods that describe the peer give `None` until [`established`](Self::established).
+#[derive(Clone)]
+pub struct Connection(Arc<Inner>);
+
+struct Inner {
+    handshake: Handshake,
+    outcome: Arc<Outcome>,
+    early: Option<Arc<Early>>,
+    /// Tasks and permits that last as long as the connection is in use.
+    _owned: Box<dyn Any + Send + Sync>,
+}
+
+pub(crate) type Outcome = SetOnce<Result<Settled, Error>>;
+
+/// A connection whose early data has had its verdict.
+#[derive(Clone, Debug)]
+pub(crate) struct Settled {
+    pub(crate) quinn: quinn::Connection,
+    pub(crate) early: EarlyStatus,
+    pub(crate) peer: Option<Id>,
+}
+
+impl Settled {
+    pub(crate) fn new(quinn: quinn::Connection, early: EarlyStatus) -> Self {
+        let peer = quinn
+            .peer_identity()
+            .and_then(|identity| match identity.downcast_ref() {
+                Some(PeerIdentity::Ed25519(key)) => Id::from_bytes(*key).ok(),
+                _ => {
+                    let (leaf, rest) = identity
+                        .downcast_ref::<Vec<CertificateDer<'static>>>()?
+                        .split_first()?;
+                    tls::chain_of(leaf, rest).ok().map(|chain| chain.id())
+                }
+            });
+        Self { quinn, early, peer }
+    }
+}
+
+impl Connection {
+    pub(crate) fn settled(
+        handshake: Handshake,
+        settled: Settled,
+        owned: impl Any + Send + Sync,
+    ) -> Self {
+        let outcome = Arc::new(SetOnce::new_with(Some(Ok(settled))));
+        Self(Arc::new(Inner {
+            handshake,
+            outcome,
+            early: None,
+            _owned: Box::new(owned),
+        }))
+    }
+
+    pub(crate) fn early(
+        handshake: Handshake,
+        early: Arc<Early>,
+        outcome: Arc<Outcome>,
+        owned: impl Any + Send + Sync,
+    ) -> Self {
+        Self(Arc::new(Inner {
+            handshake,
+            outcome,
+            early: Some(early),
+            _owned: Box::new(owned),
+        }))
+    }
+
+    /// Opens a stream in both directions. The peer learns of it when it carries data.
+    pub async fn open_bi(&self) -> Result<(SendStream, RecvStream), Error> {
+        if let Some((id, slot, recv)) = self.0.early.as_ref().and_then(|early| early.open(Dir::Bi))
+        {
+            return Ok((
+                SendStream::early(self, id, slot),
+                RecvStream::early(self, id, recv),
+            ));
+        }
+        let streams = self.ready_for_new_data().await?.open_bi().await;
+        streams
+            .map(|streams| self.wrap(streams))
+            .map_err(not_delivered)
+    }
+
+    /// Opens a stream that only this side sends on.
+    pub async fn open_uni(&self) -> Result<SendStream, Error> {
+        if let Some((id, slot, _)) = self.0.early.as_ref().and_then(|early| early.open(Dir::Uni)) {
+            return Ok(SendStream::early(self, id, slot));
+        }
+        let stream = self.ready_for_new_data().await?.open_uni().await;
+        stream
+            .map(|stream| SendStream::direct(self, stream))
+            .map_err(not_delivered)
+    }
+
+    /// Waits for the peer to open a stream in both directions.
+    pub async fn accept_bi(&self) -> Result<(SendStream, RecvStream), Error> {
+        self.quinn()
+            .await?
+            .accept_bi()
+            .await
+            .map(|streams| self.wrap(streams))
+            .map_err(ended)
+    }
+
+    /// Waits for the peer to open a stream that only it sends on.
+    pub async fn accept_uni(&self) -> Result<RecvStream, Error> {
+        self.quinn()
+            .await?
+            .accept_uni()
+            .await
+            .map(|stream| RecvStream::direct(self, stream))
+            .map_err(ended)
+    }
+
+    /// Sends an unreliable datagram. An early one is not sent again if the server declines it.
+    pub fn send_datagram(&self, datagram: Bytes) -> Result<(), Error> {
+        let Some(quinn) = self.current()? else {
+            return Ok(());
+        };
+        let result = quinn.send_datagram(datagram);
+        self.depart();
+        result.map_err(|error| match error {
+            SendDatagramError::ConnectionLost(error) => not_delivered(error),
+            SendDatagramError::TooLarge => {
+                Error::NotDelivered(Cause::TooLarge(quinn.max_datagram_size().unwrap_or(0)))
+            }
+            error => Error::NotDelivered(Cause::Unsupported(error.to_string())),
+        })
+    }
+
+    /// Waits for a datagram.
+    pub async fn read_datagram(&self) -> Result<Bytes, Error> {
+        self.quinn().await?.read_datagram().await.map_err(ended)
+    }
+
+    /// The largest datagram that can be sent now, if any can.
+    pub fn max_datagram_size(&self) -> Option<usize> {
+        self.current().ok()??.max_datagram_size()
+    }
+
+    /// Waits until the server has answered and been authenticated. On a server it returns at once.
+    pub async fn established(&self) -> Result<EarlyStatus, Error> {
+        self.wait().await.map(|settled| settled.early)
+    }
+
+    /// The quinn connection underneath, once [`established`](Self::established).
+    ///
+    /// Keep this `Connection` too: a server counts and polices only connections that it can see.
+    pub async fn quinn(&self) -> Result<&quinn::Connection, Error> {
+        self.wait().await.map(|settled| &settled.quinn)
+    }
+
+    /// Which handshake made this connection.
+    pub fn handshake(&self) -> Handshake {
+        self.0.handshake
+    }
+
+    /// The peer's authenticated id. An anonymous client has none.
+    pub fn peer(&self) -> Option<Id> {
+        self.get()?.peer
+    }
+
+    /// The peer's current address.
+    pub fn remote_address(&self) -> Option<SocketAddr> {
+        let address = self.get()?.quinn.remote_address();
+        Some(match address.ip().to_canonical() {
+            ip if ip.is_ipv4() => SocketAddr::new(ip, address.port()),
+            _ => address,
+        })
+    }
+
+    /// The application protocol that the two sides agreed on.
+    pub fn alpn(&self) -> Option<Vec<u8>> {
+        match self.get()?.quinn.handshake_data()?.downcast::<Negotiated>() {
+            Ok(custom) => custom.alpn,
+            Err(other) => other.downcast::<HandshakeData>().ok()?.protocol,
+        }
+    }
+
+    /// The ratchet, which tells its epoch and steps on demand. Bloom and noise connections have one.
+    pub fn ratchet(&self) -> Option<Ratchet> {
+        Negotiated::of(&self.get()?.quinn)?.ratchet
+    }
+
+    /// Round-trip time, bytes, losses and more.
+    pub fn stats(&self) -> Option<ConnectionStats> {
+        Some(self.get()?.quinn.stats())
+    }
+
+    /// Fills `output` with secret bytes that the peer gets too, for the same `label` and `context`.
+    pub async fn export_keying_material(
+        &self,
+        output: &mut [u8],
+        label: &[u8],
+        context: &[u8],
+    ) -> Result<(), Error> {
+        let result = self
+            .quinn()
+            .await?
+            .export_keying_material(output, label, context);
+        result.map_err(|_| {
+            Error::NotDelivered(Cause::Unsupported(
+                "the exporter cannot give that many bytes".into(),
+            ))
+        })
+    }
+
+    /// Closes the connection at once, with a code and a reason for the peer. Data in flight is lost.
+    pub fn close(&self, code: u32, reason: &[u8]) {
+        if let Some(early) = &self.0.early {
+            early.abandon(&self.0.outcome);
+        }
+        if let Some(settled) = self.get() {
+            settled.quinn.close(code.into(), reason);
+        }
+    }
+
+    /// Waits until the connection has ended, and says why.
+    pub async fn closed(&self) -> Cause {
+        match self.wait().await {
+            Ok(settled) => settled.quinn.closed().await.into(),
+            Err(error) => error.cause().cloned().unwrap_or(Cause::Finished),
+        }
+    }
+
+    pub(crate) fn is(&self, other: &Self) -> bool {
+        Arc::ptr_eq(&self.0, &other.0)
+    }
+
+    pub(crate) fn is_closed(&self) -> bool {
+        self.0.outcome.get().is_some_and(|outcome| {
+            outcome
+                .as_ref()
+                .map_or(true, |settled| settled.quinn.close_reason().is_some())
+        })
+    }
+
+    pub(crate) fn get(&self) -> Option<&Settled> {
+        self.0.outcome.get()?.as_ref().ok()
+    }
+
+    /// Lets the first flight leave, if it has not.
+    pub(crate) fn depart(&self) {
+        if let Some(early) = &self.0.early {
+            early.depart();
+        }
+    }
+
+    async fn wait(&self) -> Result<&Settled, Error> {
+        self.depart();
+        self.0.outcome.wait().await.as_ref().map_err(Error::clone)
+    }
+
+    /// However the connection failed, data that was never sent on it was not delivered.
+    pub(crate) async fn ready_for_new_data(&self) -> Result<&quinn::Connection, Error> {
+        self.quinn()
+            .await
+            .map_err(|error| error.cause().cloned().map_or(error, Error::NotDelivered))
+    }
+
+    /// The connection that data would go out on. There is none while streams are being moved.
+    fn current(&self) -> Result<Option<quinn::Connection>, Error> {
+        match self.0.outcome.get() {
+            Some(outcome) => Ok(Some(outcome.as_ref().map_err(Error::clone)?.quinn.clone())),
+            None => Ok(self.0.early.as_ref().and_then(|early| early.connection())),
+        }
+    }
+
+    fn wrap(
+        &self,
+        (send, recv): (quinn::SendStream, quinn::RecvStream),
+    ) -> (SendStream, RecvStream) {
+        (
+            SendStream::direct(self, send),
+            RecvStream::direct(self, recv),
+        )
+    }
+}
+
+fn not_delivered(error: ConnectionError) -> Error {
+    Error::NotDelivered(error.into())
+}
+
+fn ended(error: ConnectionError) -> Error {
+    Error::OutcomeUnknown(error.into())
+}
+
+impl fmt::Debug for Connection {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Connection")
+            .field("handshake", &self.handshake())
+            .field("peer", &self.peer())
+            .field("remote_address", &self.remote_address())
+            .finish()
+    }
+}

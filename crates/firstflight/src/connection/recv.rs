@@ -1,0 +1,146 @@
+//! The receiving half of a stream. Nothing can arrive before the verdict, so it just waits for that.
+
+use std::{
+    fmt,
+    future::poll_fn,
+    io,
+    pin::{Pin, pin},
+    task::{Context, Poll, ready},
+};
+
+use bytes::Bytes;
+use quinn::{ConnectionError, ReadError, StreamId};
+use tokio::io::{AsyncRead, ReadBuf};
+
+use super::{Connection, early::RecvHandover};
+use crate::{Cause, Error, protocol};
+
+/// The receiving half of a stream. Dropping it tells the peer to stop sending.
+pub struct RecvStream {
+    id: StreamId,
+    state: State,
+    connection: Connection,
+}
+
+enum State {
+    Early(RecvHandover),
+    Settled(Result<quinn::RecvStream, Error>),
+}
+
+impl RecvStream {
+    pub(super) fn early(connection: &Connection, id: StreamId, handover: RecvHandover) -> Self {
+        Self {
+            id,
+            state: State::Early(handover),
+            connection: connection.clone(),
+        }
+    }
+
+    pub(super) fn direct(connection: &Connection, stream: quinn::RecvStream) -> Self {
+        Self {
+            id: stream.id(),
+            state: State::Settled(Ok(stream)),
+            connection: connection.clone(),
+        }
+    }
+
+    /// The stream's id. Resending does not change it.
+    pub fn id(&self) -> StreamId {
+        self.id
+    }
+
+    /// The next bytes in order, without a copy, or `None` at the end of the stream.
+    pub async fn read_chunk(&mut self) -> Result<Option<Bytes>, Error> {
+        poll_fn(|cx| self.poll_chunk(cx, usize::MAX)).await
+    }
+
+    /// The rest of the stream, unless that is over `limit` bytes.
+    pub async fn read_all(&mut self, limit: usize) -> Result<Bytes, Error> {
+        let mut all = Vec::new();
+        while let Some(chunk) = self.read_chunk().await? {
+            if chunk.len() > limit - all.len() {
+                return Err(Error::OutcomeUnknown(Cause::TooLarge(limit)));
+            }
+            all.extend_from_slice(&chunk);
+        }
+        Ok(all.into())
+    }
+
+    /// Tells the peer to stop sending. Before the verdict on early data, the code is always 0.
+    pub fn stop(&mut self, code: u32) {
+        if let State::Settled(Ok(stream)) = &mut self.state {
+            // It fails only if the stream has ended already.
+            let _ = stream.stop(code.into());
+        }
+        self.state = State::Settled(Err(Error::OutcomeUnknown(Cause::Finished)));
+    }
+
+    /// On a server: whether the stream was accepted before the client had finished its handshake.
+    pub(crate) fn is_0rtt(&self) -> bool {
+        matches!(&self.state, State::Settled(Ok(stream)) if stream.is_0rtt())
+    }
+
+    pub(crate) fn poll_chunk(
+        &mut self,
+        cx: &mut Context<'_>,
+        limit: usize,
+    ) -> Poll<Result<Option<Bytes>, Error>> {
+        let stream = loop {
+            match &mut self.state {
+                State::Settled(result) => break result.as_mut().map_err(|error| error.clone())?,
+                State::Early(handover) => {
+                    self.connection.depart();
+                    let closed =
+                        |_| Err(Error::OutcomeUnknown(ConnectionError::LocallyClosed.into()));
+                    self.state =
+                        State::Settled(ready!(Pin::new(handover).poll(cx)).unwrap_or_else(closed));
+                }
+            }
+        };
+        Poll::Ready(
+            match ready!(pin!(stream.read_chunk(limit, true)).poll(cx)) {
+                Ok(chunk) => Ok(chunk.map(|chunk| chunk.bytes)),
+                Err(ReadError::ConnectionLost(error)) => Err(protocol::lost(error, self.id)),
+                Err(ReadError::Reset(code)) => {
+                    Err(Error::OutcomeUnknown(Cause::Reset(code.into_inner())))
+                }
+                Err(_) => Err(Error::OutcomeUnknown(Cause::Finished)),
+            },
+        )
+    }
+}
+
+impl AsyncRead for RecvStream {
+    fn poll_read(
+        self: Pin<&mut Self>,
+        cx: &mut Context<'_>,
+        buffer: &mut ReadBuf<'_>,
+    ) -> Poll<io::Result<()>> {
+        let this = self.get_mut();
+        let before = buffer.filled().len();
+        while buffer.remaining() > 0 {
+            match this.poll_chunk(cx, buffer.remaining()) {
+                Poll::Ready(Ok(Some(chunk))) => buffer.put_slice(&chunk),
+                Poll::Ready(Ok(None)) => break,
+                // quinn may report an error only once, so it is kept for the next read.
+                Poll::Ready(Err(error)) => {
+                    this.state = State::Settled(Err(error.clone()));
+                    return Poll::Ready(if buffer.filled().len() > before {
+                        Ok(())
+                    } else {
+                        Err(error.into())
+                    });
+                }
+                Poll::Pending if buffer.filled().len() > before => break,
+                Poll::Pending => return Poll::Pending,
+            }
+        }
+        Poll::Ready(Ok(()))
+    }
+}
+
+impl fmt::Debug for RecvStream {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_tuple("RecvStream").field(&self.id).finish()
+    }
+}

@@ -1,0 +1,348 @@
+//! A server's settings, and its assembly.
+
+use std::{fmt, io, net::SocketAddr, path::PathBuf, sync::Arc, time::Duration};
+
+use bloom_quic::{Acceptor, Admission, KeyPolicy, ThreadPools, Workers};
+use firstflight_record::{AllowList, Credential, Id, StateDir};
+use firstflight_session::{Env, RatchetPolicy, Secret};
+use quinn::{AsyncUdpSocket, EndpointConfig, TransportConfig};
+use quinn_proto::HashedConnectionIdGenerator;
+use tokio::{
+    net::{ToSocketAddrs, lookup_host},
+    sync::{Mutex, Semaphore, mpsc, watch},
+    time::timeout,
+};
+
+use super::{
+    Server, Shared,
+    access::{Access, Callback, ListSource},
+    listener::Listener,
+};
+use crate::{SetupError, protocol, socket, task::Task};
+
+/// The most connections that wait for [`Server::accept`]. Others wait behind them, within their limit.
+const ACCEPT_QUEUE: usize = 64;
+/// The most first packets that wait for the listener, and the most bytes that wait behind them.
+const MAX_INCOMING: usize = 4096;
+const MAX_INCOMING_BYTES: u64 = 8 << 20;
+/// How long `bind` waits for the first record.
+const FIRST_RECORD: Duration = Duration::from_secs(5);
+
+#[derive(Clone, Copy, Debug)]
+pub(super) struct Limits {
+    pub(super) connections: u32,
+    pub(super) requests: u32,
+    pub(super) message: usize,
+    pub(super) timeout: Duration,
+}
+
+/// Sets up a [`Server`].
+#[must_use]
+pub struct ServerBuilder {
+    pub(super) credential: Credential,
+    state_dir: Option<PathBuf>,
+    pub(super) alpns: Vec<Vec<u8>>,
+    pub(super) advertised: Vec<SocketAddr>,
+    pub(super) early_data: bool,
+    pub(super) post_quantum: bool,
+    pub(super) keys: KeyPolicy,
+    pub(super) time_window: Option<Duration>,
+    admission: Admission,
+    pub(super) ratchet: RatchetPolicy,
+    list: Option<ListSource>,
+    callback: Option<Callback>,
+    limits: Limits,
+    pub(super) transport: Arc<TransportConfig>,
+    pub(super) env: Env,
+    workers: Arc<dyn Workers>,
+}
+
+impl ServerBuilder {
+    pub(super) fn new(credential: Credential) -> Self {
+        Self {
+            credential,
+            state_dir: None,
+            alpns: vec![protocol::ALPN.to_vec()],
+            advertised: Vec::new(),
+            early_data: true,
+            post_quantum: false,
+            keys: KeyPolicy::default(),
+            time_window: None,
+            admission: Admission::default(),
+            ratchet: RatchetPolicy::default(),
+            list: None,
+            callback: None,
+            limits: Limits {
+                connections: 32_768,
+                requests: 1024,
+                message: protocol::DEFAULT_MAX_MESSAGE,
+                timeout: protocol::DEFAULT_TIMEOUT,
+            },
+            transport: Arc::new(protocol::default_transport()),
+            env: Env::default(),
+            workers: Arc::new(ThreadPools),
+        }
+    }
+
+    /// Keeps the node's id in `path`, and locks it. Give every long-running server one.
+    ///
+    /// After a restart, clients with old records then resend silently, and those with open
+    /// connections learn of it at once. Never copy the directory to another host.
+    pub fn state_dir(mut self, path: impl Into<PathBuf>) -> Self {
+        self.state_dir = Some(path.into());
+        self
+    }
+
+    /// Asks `authorize` about each connection's client, which is `None` if anonymous. No byte reaches
+    /// the application before it says yes.
+    pub fn authorize<F>(
+        mut self,
+        authorize: impl Fn(Option<Id>) -> F + Send + Sync + 'static,
+    ) -> Self
+    where
+        F: Future<Output = bool> + Send + 'static,
+    {
+        self.callback = Some(Arc::new(move |client| Box::pin(authorize(client))));
+        self
+    }
+
+    /// Accepts only the clients on `list`.
+    pub fn allow(self, list: AllowList) -> Self {
+        self.allow_changing(watch::channel(list).1)
+    }
+
+    /// Accepts only the clients on the latest `list`, and disconnects those that are taken off it.
+    pub fn allow_changing(mut self, list: watch::Receiver<AllowList>) -> Self {
+        self.list = Some(ListSource::Given(list));
+        self
+    }
+
+    /// Like [`allow_changing`](Self::allow_changing), for a file with one id on each line. A change
+    /// takes effect within about a second.
+    pub fn allow_file(mut self, path: impl Into<PathBuf>) -> Self {
+        self.list = Some(ListSource::File(path.into()));
+        self
+    }
+
+    /// Speaks these application protocols, in place of `firstflight/1`, and prefers the earlier ones.
+    pub fn alpns(mut self, alpns: impl IntoIterator<Item = impl AsRef<[u8]>>) -> Self {
+        self.alpns = alpns
+            .into_iter()
+            .map(|alpn| alpn.as_ref().to_vec())
+            .collect();
+        self
+    }
+
+    /// Adds an address to the record. By default it has the socket's, unless that is a wildcard.
+    pub fn advertise(mut self, address: SocketAddr) -> Self {
+        self.advertised.push(address);
+        self
+    }
+
+    /// With `false`, takes no early data. Nodes that share one address need that.
+    pub fn early_data(mut self, enabled: bool) -> Self {
+        self.early_data = enabled;
+        self
+    }
+
+    /// Also serves clients that require ML-KEM-768.
+    pub fn post_quantum(mut self, enabled: bool) -> Self {
+        self.post_quantum = enabled;
+        self
+    }
+
+    /// Sets how the keys for first contact are sized and replaced.
+    pub fn keys(mut self, keys: KeyPolicy) -> Self {
+        self.keys = keys;
+        self
+    }
+
+    /// Declines early data that is older than this, or from a clock that is off by more. The default
+    /// is 60 s.
+    pub fn time_window(mut self, window: Duration) -> Self {
+        self.time_window = Some(window);
+        self
+    }
+
+    /// Sets the limits on first contacts.
+    pub fn admission(mut self, admission: Admission) -> Self {
+        self.admission = admission;
+        self
+    }
+
+    /// Sets when the ratchet steps, in handshakes that have one.
+    pub fn ratchet(mut self, ratchet: RatchetPolicy) -> Self {
+        self.ratchet = ratchet;
+        self
+    }
+
+    /// Limits the connections that are open or being made. The default is 32,768.
+    pub fn max_connections(mut self, count: u32) -> Self {
+        self.limits.connections = count.clamp(1, 1 << 28);
+        self
+    }
+
+    /// Limits the handlers that [`Server::serve`] runs at once. The default is 1,024.
+    pub fn max_requests(mut self, count: u32) -> Self {
+        self.limits.requests = count.clamp(1, 1 << 28);
+        self
+    }
+
+    /// Limits the size of a request and of a reply. The default is 16 MiB.
+    pub fn max_message_size(mut self, bytes: usize) -> Self {
+        self.limits.message = bytes;
+        self
+    }
+
+    /// Limits how long a request may take, from its first byte to its reply's last. The default is 10 s.
+    pub fn timeout(mut self, timeout: Duration) -> Self {
+        self.limits.timeout = timeout;
+        self
+    }
+
+    /// Replaces quinn's transport settings.
+    pub fn transport(mut self, transport: TransportConfig) -> Self {
+        self.transport = Arc::new(transport);
+        self
+    }
+
+    /// Replaces the clock and the randomness.
+    pub fn env(mut self, env: Env) -> Self {
+        self.env = env;
+        self
+    }
+
+    /// Replaces the pools that pairings and key generation run on.
+    pub fn workers(mut self, workers: impl Workers) -> Self {
+        self.workers = Arc::new(workers);
+        self
+    }
+
+    /// Starts the server on `address`. `[::]:PORT` serves IPv4 as well.
+    pub async fn bind(self, address: impl ToSocketAddrs) -> Result<Server, SetupError> {
+        let state = self.lock_state()?;
+        let mut socket = Err(io::Error::other("the name has no address"));
+        for address in lookup_host(address).await.map_err(SetupError::Socket)? {
+            socket = socket.or_else(|_| socket::bind(address));
+        }
+        self.start(
+            socket
+                .and_then(socket::register)
+                .map_err(SetupError::Socket)?,
+            state,
+        )
+        .await
+    }
+
+    /// Starts the server on `socket`. `quinn::Runtime::wrap_udp_socket` wraps a standard one.
+    pub async fn listen(self, socket: Arc<dyn AsyncUdpSocket>) -> Result<Server, SetupError> {
+        let state = self.lock_state()?;
+        self.start(socket, state).await
+    }
+
+    fn lock_state(&self) -> Result<Option<StateDir>, SetupError> {
+        Ok(self
+            .state_dir
+            .as_ref()
+            .map(|path| StateDir::open_with(path, &*self.env.random))
+            .transpose()?)
+    }
+
+    async fn start(
+        mut self,
+        socket: Arc<dyn AsyncUdpSocket>,
+        state: Option<StateDir>,
+    ) -> Result<Server, SetupError> {
+        self.credential
+            .chain()
+            .check(self.env.clock.wall())
+            .map_err(SetupError::invalid)?;
+        let address = socket.local_addr().map_err(SetupError::Socket)?;
+        let (list, reloading) = self.list.take().map(ListSource::open).transpose()?.unzip();
+        let reset = state.as_ref().map_or_else(
+            || Secret::random(&*self.env.random),
+            |state| state.reset_secret().clone(),
+        );
+        let bloom = Arc::new(self.bloom(address, state));
+
+        let (others, sections) = self.other_handshakes(&bloom).map_err(SetupError::invalid)?;
+        let tune = |endpoint: &mut EndpointConfig, server: &mut quinn::ServerConfig| {
+            enable_resets(endpoint, &reset).rng_seed(Some(self.env.random_bytes()));
+            server.transport_config(self.transport.clone());
+            server
+                .max_incoming(MAX_INCOMING)
+                .incoming_buffer_size(64 << 10)
+                .incoming_buffer_size_total(MAX_INCOMING_BYTES);
+        };
+        let listening = Acceptor::listen(
+            socket,
+            bloom.clone(),
+            others,
+            self.workers.clone(),
+            self.admission,
+            tune,
+        );
+        let (endpoint, acceptor) = listening.map_err(SetupError::Socket)?;
+
+        let (queue, accepted) = mpsc::channel(ACCEPT_QUEUE);
+        let connections = Arc::new(Semaphore::new(self.limits.connections as usize));
+        let access = Access {
+            list,
+            callback: self.callback,
+        };
+        let listener = Listener {
+            acceptor,
+            access,
+            connections: connections.clone(),
+            queue,
+        };
+        let mut tasks = vec![
+            Task::spawn(listener.run(endpoint.clone())),
+            Task::spawn(bloom.clone().maintain(self.workers)),
+        ];
+        tasks.extend(reloading.flatten().into_iter().chain(sections));
+        let server = Server(Arc::new(Shared {
+            id: self.credential.id(),
+            address,
+            endpoint,
+            bloom,
+            limits: self.limits,
+            accepted: Mutex::new(accepted),
+            connections,
+            stopping: watch::Sender::new(false),
+            _tasks: tasks,
+        }));
+        // Handshakes are answered meanwhile. This is so that the first client is given a record too.
+        if self.keys.starts_quickly() {
+            drop(timeout(FIRST_RECORD, server.record()).await);
+        }
+        Ok(server)
+    }
+}
+
+/// A restarted server can reset its old connections only with the same reset key and the same
+/// connection ids.
+fn enable_resets<'a>(endpoint: &'a mut EndpointConfig, secret: &Secret) -> &'a mut EndpointConfig {
+    let mut id_key = [0; 8];
+    secret.expand_into("connection ids", &[], &mut id_key);
+    let reset_key = ring::hmac::Key::new(
+        ring::hmac::HMAC_SHA256,
+        secret.expand("stateless reset", &[]).expose(),
+    );
+    endpoint
+        .reset_key(Arc::new(reset_key))
+        .min_reset_interval(Duration::from_micros(100))
+        .cid_generator(move || {
+            Box::new(HashedConnectionIdGenerator::from_key(u64::from_be_bytes(
+                id_key,
+            )))
+        })
+}
+
+impl fmt::Debug for ServerBuilder {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("ServerBuilder")
+            .field("id", &self.credential.id())
+            .finish_non_exhaustive()
+    }
+}

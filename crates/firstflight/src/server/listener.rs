@@ -1,0 +1,142 @@
+//! Takes each connection from its first packet to the application, or to an authenticated refusal.
+
+use std::{sync::Arc, time::Duration};
+
+use bloom_quic::Acceptor;
+use firstflight_session::adapter::Negotiated;
+use quinn::{Connecting, Endpoint};
+use tokio::{
+    sync::{OwnedSemaphorePermit, Semaphore, mpsc},
+    task::JoinSet,
+    time::{Instant, sleep, timeout_at},
+};
+
+use super::access::Access;
+use crate::{Connection, EarlyStatus, Handshake, connection::Settled, protocol::Close, task::Task};
+
+/// From this many handshakes in progress on, a client must first prove its address with a Retry.
+const RETRY_ABOVE: usize = 512;
+/// From this many on, new clients are refused.
+const MAX_HANDSHAKES: usize = 4096;
+/// The time for a handshake, its authorisation, and its wait for the application together.
+const HANDSHAKE_TIMEOUT: Duration = Duration::from_secs(10);
+
+pub(super) struct Listener {
+    pub(super) acceptor: Acceptor,
+    pub(super) access: Access,
+    pub(super) connections: Arc<Semaphore>,
+    /// It is closed when the server starts to shut down.
+    pub(super) queue: mpsc::Sender<Connection>,
+}
+
+impl Listener {
+    pub(super) async fn run(self, endpoint: Endpoint) {
+        let listener = Arc::new(self);
+        let mut handshakes = JoinSet::new();
+        loop {
+            let incoming = tokio::select! {
+                biased;
+                Some(_) = handshakes.join_next() => continue,
+                incoming = endpoint.accept() => incoming,
+            };
+            let Some(incoming) = incoming else { return };
+            if handshakes.len() >= RETRY_ABOVE && !incoming.remote_address_validated() {
+                drop(incoming.retry());
+                continue;
+            }
+            // While it shuts down, the server answers only to say so, which needs no permit.
+            let permit = listener.connections.clone().try_acquire_owned().ok();
+            if handshakes.len() >= MAX_HANDSHAKES
+                || (permit.is_none() && !listener.queue.is_closed())
+            {
+                listener.acceptor.refuse(incoming);
+                continue;
+            }
+            let (listener, accepting) = (listener.clone(), listener.acceptor.accept(incoming));
+            handshakes.spawn(async move { listener.handshake(accepting.await?, permit).await });
+        }
+    }
+
+    async fn handshake(
+        &self,
+        connecting: Connecting,
+        permit: Option<OwnedSemaphorePermit>,
+    ) -> Option<()> {
+        let deadline = Instant::now() + HANDSHAKE_TIMEOUT;
+        let (quinn, established) = connecting.into_0rtt().ok()?;
+        let mut established = Some(established);
+        let negotiated = Negotiated::of(&quinn);
+        // An accepted offer has said who the client is. Otherwise only the whole handshake does.
+        let early = match negotiated
+            .as_ref()
+            .is_some_and(|negotiated| negotiated.early_accepted)
+        {
+            true => EarlyStatus::Accepted,
+            false => {
+                timeout_at(deadline, established.take()?).await.ok()?;
+                quinn
+                    .close_reason()
+                    .is_none()
+                    .then_some(EarlyStatus::None)?
+            }
+        };
+
+        let settled = Settled::new(quinn.clone(), early);
+        let result = timeout_at(deadline, self.admit(settled, permit)).await;
+        // A close is authenticated only once the handshake is complete.
+        if let Some(established) = established
+            && timeout_at(deadline, established).await.is_err()
+        {
+            quinn.close(0u32.into(), b"the handshake timed out");
+        }
+        if let Err(close) = result.unwrap_or(Err(Close::Busy)) {
+            close.send(&quinn);
+        }
+        Some(())
+    }
+
+    async fn admit(
+        &self,
+        settled: Settled,
+        permit: Option<OwnedSemaphorePermit>,
+    ) -> Result<(), Close> {
+        if !self.access.permits(settled.peer).await {
+            tracing::debug!(client = ?settled.peer, "refused a client");
+            return Err(Close::Refused);
+        }
+        let place = self
+            .queue
+            .reserve()
+            .await
+            .map_err(|_| Close::ShuttingDown(Some(0)))?;
+        let quinn = settled.quinn.clone();
+        let handshake = Handshake::of(Negotiated::of(&quinn).as_ref());
+        let revocation = self.access.revocation(settled.peer).map(|revoked| {
+            Task::spawn(async move {
+                revoked.await;
+                Close::Revoked.send(&quinn);
+            })
+        });
+        place.send(Connection::settled(
+            handshake,
+            settled,
+            (permit, revocation),
+        ));
+        Ok(())
+    }
+}
+
+/// Closes a connection that may still be in its handshake, in a way that its client can believe.
+pub(super) async fn dismiss(connection: &Connection, close: Close) {
+    let Some(Settled { quinn, .. }) = connection.get() else {
+        return;
+    };
+    let deadline = Instant::now() + HANDSHAKE_TIMEOUT;
+    while quinn.stats().frame_tx.handshake_done == 0
+        && quinn.close_reason().is_none()
+        && Instant::now() < deadline
+    {
+        sleep(Duration::from_millis(5)).await;
+    }
+    close.send(quinn);
+}

@@ -1,0 +1,71 @@
+//! TLS 1.3 through rustls, with ids in place of a certificate authority.
+//!
+//! A side presents a self-signed certificate for its signing key. Only the key in it counts. A
+//! delegated node adds its delegation as a second entry of the chain.
+
+mod certificate;
+mod verifier;
+
+use std::sync::Arc;
+
+pub(crate) use certificate::chain_of;
+use firstflight_record::{Credential, Id, Identity};
+use firstflight_session::Env;
+use quinn::crypto::rustls::{QuicClientConfig, QuicServerConfig};
+use rustls::{
+    client::Resumption,
+    crypto::{CryptoProvider, ring},
+};
+
+use self::{certificate::Presenter, verifier::Verifier};
+use crate::BoxError;
+
+fn provider() -> Arc<CryptoProvider> {
+    #[allow(
+        deprecated,
+        reason = "for its lack of post-quantum groups, which the bloom handshake has"
+    )]
+    let provider = ring::default_provider();
+    // Left alone, rustls on ring prefers P-384, which is three times slower.
+    Arc::new(CryptoProvider {
+        kx_groups: vec![ring::kx_group::X25519, ring::kx_group::SECP256R1],
+        ..provider
+    })
+}
+
+pub(crate) fn server(
+    credential: &Credential,
+    alpns: &[Vec<u8>],
+    env: &Env,
+) -> Result<Arc<QuicServerConfig>, BoxError> {
+    let mut config = rustls::ServerConfig::builder_with_provider(provider())
+        .with_protocol_versions(&[&rustls::version::TLS13])?
+        .with_client_cert_verifier(Arc::new(Verifier::new(&[], env)))
+        .with_cert_resolver(Arc::new(Presenter::new(credential.clone())?));
+    config.alpn_protocols = alpns.to_vec();
+    Ok(Arc::new(config.try_into()?))
+}
+
+pub(crate) fn client(
+    server: &[Id],
+    identity: Option<&Identity>,
+    alpns: &[Vec<u8>],
+    env: &Env,
+) -> Result<quinn::ClientConfig, BoxError> {
+    let builder = rustls::ClientConfig::builder_with_provider(provider())
+        .with_protocol_versions(&[&rustls::version::TLS13])?
+        .dangerous()
+        .with_custom_certificate_verifier(Arc::new(Verifier::new(server, env)));
+    let mut config = match identity {
+        Some(identity) => {
+            builder.with_client_cert_resolver(Arc::new(Presenter::new(identity.into())?))
+        }
+        None => builder.with_no_client_auth(),
+    };
+    config.alpn_protocols = alpns.to_vec();
+    // A resumed session would skip the check of a delegation that may have expired since.
+    config.resumption = Resumption::disabled();
+    Ok(quinn::ClientConfig::new(Arc::new(
+        QuicClientConfig::try_from(config)?,
+    )))
+}
