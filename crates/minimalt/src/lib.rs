@@ -1,14 +1,51 @@
-//! MinimaLT, after Petullo, Zhang, Solworth, Bernstein and Lange, *MinimaLT: Minimal-latency
-//! Networking Through Better Security*.
+//! MinimaLT: an encrypted, reliable tunnel over UDP whose first packet carries a request.
 //!
-//! [`ClientConfig`] and [`ServerConfig`] run its key exchange and authenticators under quinn.
+//! One tunnel between two hosts carries any number of connections, each from an authenticated or
+//! anonymous user to a named service. It erases its keys as it goes, follows a client to a new address
+//! without linking the two, and answers floods with puzzles. It is after Petullo, Zhang, Solworth,
+//! Bernstein and Lange, *MinimaLT: Minimal-latency Networking Through Better Security*.
+//!
+//! ```
+//! use firstflight_record::Identity;
+//! use minimalt::{Client, Policy, Server, Settings};
+//!
+//! # #[tokio::main(flavor = "current_thread")]
+//! # async fn main() -> Result<(), Box<dyn std::error::Error>> {
+//! let alice = Identity::generate();
+//! let server = Server::bind(Identity::generate(), "127.0.0.1:0".parse()?, Settings::default())?;
+//! let echo = server.listen("echo", Policy::known([alice.id()]))?;
+//! tokio::spawn(echo.serve(|request| async { Ok(request.body) }));
+//!
+//! // With the server's record, the reply takes one round trip.
+//! let tunnel = Client::new()?.tunnel(server.record()).as_user(&alice);
+//! assert_eq!(tunnel.call("echo", "hello").await?, "hello");
+//! # Ok(()) }
+//! ```
+//!
+//! | To | Use |
+//! |---|---|
+//! | run tunnels on tokio | [`Client`], [`Server`] |
+//! | find servers by name | [`directory`] |
+//! | run tunnels on your own sockets and timers | [`proto`] |
+//! | use the key exchange and authenticators under quinn | [`ClientConfig`], [`ServerConfig`] |
+//!
+//! A request is delivered at most once. **What is sent before a tunnel's first rekey, about a second
+//! in, is forward secret only once the server has retired its ephemeral key**, which takes up to 10
+//! minutes by default.
 //!
 //! Nothing here has been audited.
 
 #![forbid(unsafe_code)]
 
+pub mod directory;
+mod driver;
+mod error;
 mod exchange;
+pub mod proto;
 mod session;
+mod settings;
+mod transport;
+mod tunnel;
 
 use std::{
     sync::{Mutex, MutexGuard, PoisonError},
@@ -18,8 +55,12 @@ use std::{
 use firstflight_session::Version;
 
 pub use self::{
+    driver::{BoxError, Client, Connection, Listener, Receiver, Request, Sender, Server, Tunnel},
+    error::{Cause, Error, Refusal},
     exchange::{Policy, SetupError},
     session::{ClientConfig, PublishedKey, ServerConfig},
+    settings::Settings,
+    tunnel::Destination,
 };
 
 /// The QUIC version of the handshake, and the kind of MinimaLT's section in a record.

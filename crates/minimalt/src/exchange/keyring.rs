@@ -89,6 +89,10 @@ impl Keyring {
         (self.newest.pair.share(), left)
     }
 
+    pub(crate) fn newest_share(&self) -> PublicKey {
+        self.newest.pair.share()
+    }
+
     /// The live keys, newest first.
     pub(crate) fn keys(&self) -> [Option<Arc<KeyPair>>; 2] {
         [Some(&self.newest), self.previous.as_ref()].map(|key| key.map(|key| key.pair.clone()))

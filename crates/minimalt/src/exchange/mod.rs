@@ -3,8 +3,6 @@
 //! The tunnel and the handshake for quinn both run on this module. A secret made for one
 //! [`Carrier`] is useless under the other.
 
-#![allow(dead_code)]
-
 mod authenticator;
 mod host;
 mod keyring;

@@ -10,7 +10,7 @@ use firstflight_session::{
     ClientHandshake, Env, ErrorKind, HandshakeError, Output, RatchetPolicy, Secret, Session, Step,
     Version,
     aead::Cipher,
-    codec::Reader,
+    codec::{Put, Reader},
     delivery::{Fate, Node, SentOffer, Verdict},
     kdf::Transcript,
     x25519::PublicKey,
@@ -176,7 +176,8 @@ impl ClientHandshake for ClientConfig {
             );
             let mut sealed = messages::encode_user(self.authenticate(&server, &early.binding())?);
             let tag = early.key(cipher).seal(0u64, &[], &mut sealed);
-            message.extend(sealed.iter().chain(&tag));
+            sealed.extend(tag);
+            message.put_vector(&sealed);
             out.offer_early(cipher, early.traffic(), record.limits());
             offered = Some(Offered {
                 server,

@@ -236,7 +236,7 @@ impl ServerConfig {
     fn fresher_record(&self, known: Option<PublicKey>, limits: Limits) -> Option<Record> {
         let mut state = self.state();
         state.keyring.maintain();
-        let share = state.keyring.newest().0;
+        let share = state.keyring.newest_share();
         if known == Some(share) {
             return None;
         }
@@ -326,10 +326,11 @@ impl Session for ExpectHello {
         let (config, host) = (&self.config, &self.host);
         let mut reader = Reader::new(message);
         let hello = Hello::decode(&mut reader)?;
-        let (clear, sealed) = message.split_at(message.len() - reader.rest().len());
-        if hello.offer.is_none() && !sealed.is_empty() {
-            return Err(DecodeError::Trailing("hello").into());
-        }
+        let clear = &message[..message.len() - reader.rest().len()];
+        let sealed = hello
+            .offer
+            .map_or(Ok(&[][..]), |_| reader.vector("sealed user"))?;
+        reader.finish("hello")?;
         let alpn = select_alpn(&config.alpns, &hello.alpns)?;
         let pair = KeyPair::generate(&*config.env.random);
         let shared = pair.agree(&hello.share)?;

@@ -1,0 +1,330 @@
+//! Gets a client's tunnel its first answer, with a record that is fresh, stale or missing.
+//!
+//! What is queued leaves under one offer at a time. It leaves under another only after a scout has
+//! withdrawn the first and the delivery rules say that it was not delivered.
+
+use std::{
+    net::SocketAddr,
+    sync::Arc,
+    time::{Duration, Instant},
+};
+
+use firstflight_record::{Id, Record};
+use firstflight_session::{
+    delivery::{Fate, SentOffer, Verdict},
+    x25519::PublicKey,
+};
+
+use super::{
+    ClientTunnel, Cx, earliest,
+    packet::MIN_FIRST_PACKET_LEN,
+    rpc::Control,
+    scout::{Report, Scout},
+};
+use crate::{
+    Cause,
+    exchange::{Carrier, Section, ServerId, UserKey},
+    transport::BASE_MTU,
+};
+
+/// How long an address may be silent before the next is tried as well.
+const STAGGER: Duration = Duration::from_millis(300);
+const MAX_ADDRESSES: usize = 16;
+const MAX_OFFERS: u8 = 4;
+/// What a padded packet pays for, after the headers of the reply.
+const ROOM_PER_PACKET: usize = 1000;
+
+/// A server to connect to.
+///
+/// ```
+/// # let id = firstflight_record::Identity::generate().id();
+/// let destination = minimalt::Destination::new(id, "192.0.2.1:4434".parse()?).with_reply_room(4000);
+/// # Ok::<(), std::net::AddrParseError>(())
+/// ```
+#[derive(Clone, Debug)]
+#[must_use]
+pub struct Destination {
+    id: Id,
+    addresses: Vec<SocketAddr>,
+    record: Option<Record>,
+    reply_room: usize,
+}
+
+impl Destination {
+    /// The server with this id at this address. Fetching its record takes a round trip.
+    pub fn new(id: Id, address: SocketAddr) -> Self {
+        Self {
+            id,
+            addresses: vec![address],
+            record: None,
+            reply_room: 0,
+        }
+    }
+
+    /// Uses `record`, if it is from the same id, so that the first packet can carry a request.
+    pub fn with_record(mut self, record: Record) -> Self {
+        if record.id() == self.id {
+            self.record = Some(record);
+        }
+        self
+    }
+
+    /// Replaces the addresses. They are tried in order, 300 ms apart, and at most 16 of them.
+    pub fn with_addresses(mut self, addresses: impl IntoIterator<Item = SocketAddr>) -> Self {
+        self.addresses = addresses.into_iter().take(MAX_ADDRESSES).collect();
+        self
+    }
+
+    /// Pads the first flight so that a reply of this many bytes, up to 8,000, needs no second round
+    /// trip. Without this, about 1,000 do.
+    pub fn with_reply_room(mut self, bytes: usize) -> Self {
+        self.reply_room = bytes;
+        self
+    }
+
+    /// The server's id.
+    pub fn id(&self) -> Id {
+        self.id
+    }
+}
+
+/// The server that signed the record, at the record's addresses.
+impl From<Record> for Destination {
+    fn from(record: Record) -> Self {
+        Self {
+            id: record.id(),
+            addresses: record.addresses().to_vec(),
+            record: Some(record),
+            reply_room: 0,
+        }
+    }
+}
+
+/// A first flight that may be under way.
+#[derive(Debug)]
+struct Offer {
+    /// S′ and C′.
+    shares: [PublicKey; 2],
+    sent: SentOffer,
+}
+
+/// A `createAuth` whose authenticator must be made again for each offer.
+#[derive(Debug)]
+pub(super) struct Unbound {
+    pub(super) offset: u64,
+    pub(super) key: Arc<UserKey>,
+    pub(super) context: Vec<u8>,
+}
+
+/// The state of a tunnel that has had no answer yet.
+#[derive(Debug)]
+pub(super) struct Dial {
+    addresses: Vec<SocketAddr>,
+    tried: usize,
+    try_next_at: Instant,
+    give_up_at: Instant,
+    reply_room: usize,
+    offer: Option<Offer>,
+    offers: u8,
+    pub(super) unbound: Vec<Unbound>,
+}
+
+impl Dial {
+    pub(super) fn deadline(&self) -> Option<Instant> {
+        earliest([Some(self.give_up_at), self.next_try()])
+    }
+
+    fn next_try(&self) -> Option<Instant> {
+        (self.tried < self.addresses.len()).then_some(self.try_next_at)
+    }
+}
+
+impl ClientTunnel {
+    pub(crate) fn connect(cx: &mut Cx<'_>, destination: &Destination) -> Self {
+        let Destination {
+            id,
+            addresses,
+            record,
+            reply_room,
+        } = destination.clone();
+        let first = addresses.first().copied();
+        let dial = Dial {
+            addresses,
+            tried: 0,
+            try_next_at: cx.now,
+            give_up_at: cx.now + cx.settings().connect_timeout,
+            reply_room,
+            offer: None,
+            offers: 0,
+            unbound: Vec::new(),
+        };
+        let key = record.as_ref().map_or(id, Record::signing_key);
+        let address = first.unwrap_or(([0, 0, 0, 0], 0).into());
+        let mut tunnel = Self::new(cx, ServerId { id, key }, address, dial);
+        let usable = |record: &Record| {
+            record.is_valid_at(cx.env().clock.wall()) && section(record).is_some()
+        };
+        match record.filter(usable) {
+            _ if first.is_none() => tunnel.caller.channel.end(cx, Cause::NoAddress),
+            Some(record) => tunnel.offer(cx, record, address),
+            None => tunnel.on_dial_timeout(cx),
+        }
+        tunnel
+    }
+
+    /// Sends everything that is queued to `address`, under the key in `record`.
+    fn offer(&mut self, cx: &mut Cx<'_>, record: Record, address: SocketAddr) {
+        self.recall_scouts(cx);
+        let (Some(dial), caller) = (&mut self.dial, &mut self.caller) else {
+            return;
+        };
+        if dial.offer.take().is_some() {
+            caller.channel.transport.restart(cx.now, cx.env());
+        }
+        if dial.offers == MAX_OFFERS {
+            return caller.channel.end(cx, Cause::Declined);
+        }
+        let sent = SentOffer::new(record.node(), cx.env().clock.monotonic());
+        let shares = section(&record).and_then(|section| {
+            (caller.remote, caller.first_len) = (address, section.first_packet_len.into());
+            let packets = dial
+                .reply_room
+                .min(8000)
+                .div_ceil(ROOM_PER_PACKET * caller.first_len / BASE_MTU);
+            let client = caller
+                .begin(cx, &self.server, &section.share, packets.max(1) as u8)
+                .ok()?;
+            Some([section.share, client])
+        });
+        let (Some(shares), Some(keys)) = (shares, &caller.channel.keys) else {
+            let why = "it has no usable section for a MinimaLT tunnel";
+            return caller.channel.end(cx, Cause::BadRecord(why.into()));
+        };
+
+        let binding = keys.newest.binding();
+        for Unbound {
+            offset,
+            key,
+            context,
+        } in &dial.unbound
+        {
+            let mut bytes = Vec::new();
+            key.authenticate(&binding, context).encode(&mut bytes);
+            caller.channel.transport.outgoing.overwrite(*offset, &bytes);
+        }
+        // The address that has the offer needs no scout while it is merely silent.
+        dial.addresses.retain(|other| *other != address);
+        dial.addresses.insert(0, address);
+        (dial.tried, dial.try_next_at) = (1, cx.now + STAGGER);
+        dial.offers += 1;
+        dial.offer = Some(Offer { shares, sent });
+        self.binding = Some(binding);
+        self.record = Some(record);
+    }
+
+    pub(super) fn on_dial_timeout(&mut self, cx: &mut Cx<'_>) {
+        let Some(dial) = &mut self.dial else { return };
+        if cx.now >= dial.give_up_at {
+            let callers = self
+                .scouts
+                .iter()
+                .map(|scout| &scout.caller)
+                .chain([&self.caller]);
+            let too_hard = callers.filter_map(|caller| caller.too_hard).max();
+            self.caller
+                .channel
+                .end(cx, too_hard.map_or(Cause::NoAnswer, Cause::Puzzle));
+        } else if cx.is_past(dial.next_try()) {
+            let address = dial.addresses[dial.tried];
+            (dial.tried, dial.try_next_at) = (dial.tried + 1, cx.now + STAGGER);
+            self.send_scout(cx, address);
+        }
+    }
+
+    /// Asks the server at `address` for its record, and about this tunnel if anything of it has left.
+    pub(super) fn send_scout(&mut self, cx: &mut Cx<'_>, address: SocketAddr) {
+        let is_out = |scout: &Scout| scout.is_out() && scout.caller.remote == address;
+        if self.scouts.iter().any(is_out) || self.scouts.len() >= 2 * MAX_ADDRESSES {
+            return;
+        }
+        let offer = self
+            .dial
+            .as_ref()
+            .and_then(|dial| dial.offer.as_ref())
+            .map(|offer| offer.shares);
+        let question = self
+            .caller
+            .tid()
+            .map(|tid| Control::Withdraw { tid, offer });
+        self.scouts
+            .extend(Scout::start(cx, address, self.server, question));
+    }
+
+    /// Drops the scouts that are still out, since their question no longer stands.
+    pub(super) fn recall_scouts(&mut self, cx: &mut Cx<'_>) {
+        for scout in self.scouts.iter_mut().filter(|scout| scout.is_out()) {
+            scout.caller.channel.end(cx, Cause::Shutdown);
+        }
+    }
+
+    /// After a move: scouts have no further ids, so new ones start from the new address.
+    pub(super) fn restart_scouts(&mut self, cx: &mut Cx<'_>) {
+        for mut scout in self.scouts.drain(..) {
+            scout.caller.channel.end(cx, Cause::Shutdown);
+        }
+        if let Some(dial) = &mut self.dial {
+            dial.tried = dial.offer.iter().len();
+            dial.try_next_at = cx.now + STAGGER * dial.tried as u32;
+        }
+    }
+
+    pub(super) fn on_report(&mut self, cx: &mut Cx<'_>, Report { address, outcome }: Report) {
+        let Some(dial) = &mut self.dial else {
+            // Only an authentic answer ends an open tunnel.
+            if let Ok((record, Some(Verdict::Refused(_)))) = outcome {
+                self.record = Some(record);
+                self.caller.channel.end(cx, Cause::Lost);
+            }
+            return;
+        };
+        let cause = match (outcome, &dial.offer) {
+            (Ok((record, _)), None) => return self.offer(cx, record, address),
+            (Ok((record, Some(verdict))), Some(offer)) => {
+                match offer
+                    .sent
+                    .judge(verdict, &record.node(), cx.env().clock.monotonic())
+                {
+                    Fate::NotDelivered => return self.offer(cx, record, address),
+                    // The tunnel is open there, and its replies have not got through.
+                    Fate::Accepted => {
+                        self.caller.remote = address;
+                        return self.caller.resend(cx);
+                    }
+                    Fate::Unknown(doubt) => {
+                        if address == self.caller.remote {
+                            self.record = Some(record);
+                        }
+                        Cause::Doubt(doubt)
+                    }
+                }
+            }
+            (Ok((_, None)), Some(_)) => Cause::Violation("it gave no verdict"),
+            (Err(cause), _) => cause,
+        };
+        let hopeless = match dial.offer {
+            Some(_) => address == self.caller.remote,
+            None => dial.next_try().is_none() && !self.scouts.iter().any(Scout::is_out),
+        };
+        dial.try_next_at = cx.now;
+        if hopeless {
+            self.caller.channel.end(cx, cause);
+        }
+    }
+}
+
+fn section(record: &Record) -> Option<Section> {
+    let section = Section::of(record, Carrier::Tunnel)?;
+    (MIN_FIRST_PACKET_LEN..=BASE_MTU)
+        .contains(&section.first_packet_len.into())
+        .then_some(section)
+}

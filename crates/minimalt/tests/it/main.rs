@@ -1,0 +1,11 @@
+//! Tests through the public API. All but `sockets` run on an emulated network in virtual time.
+
+mod connections;
+mod delivery;
+mod directory;
+mod mobility;
+mod names;
+mod session;
+mod sockets;
+mod throughput;
+mod world;
