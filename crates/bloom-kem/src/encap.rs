@@ -33,9 +33,9 @@ impl PublicKey {
     }
 }
 
-/// A public key with tables that make encapsulation several times faster.
+/// A public key with tables that make encapsulation faster.
 ///
-/// The tables take one to two megabytes, and pay for themselves after about ten uses.
+/// The tables take under a megabyte for usual parameters, and pay for themselves after about ten uses.
 ///
 /// ```
 /// use bloom_kem::{Encapsulator, Params, SecretKey};

@@ -1,8 +1,12 @@
 //! Ratios from interleaved runs, which hold up on a noisy machine where plain times do not.
 
+use std::hint::black_box;
 use std::time::Duration;
 
 use bloom_kem::{Ciphertext, Opening, Params, SecretKey};
+use blstrs::{G1Affine, G2Affine};
+use group::CurveAffine;
+use rayon::prelude::*;
 
 use crate::{Case, Peers, cases, keygen, pairing, pool, rng, time, wall_clock};
 
@@ -87,6 +91,13 @@ pub(crate) fn scaling(params: Params) {
         )
     };
     row("a batch of 64 decapsulations", 64, [batch, batch]);
+    // Bare pairings share nothing, so they show what this machine's second core is worth just now.
+    let bare = |openings: Vec<Opening>| {
+        let (p, q) = (G1Affine::generator(), G2Affine::generator());
+        let jobs = (0..2 * openings.len()).into_par_iter().with_max_len(1);
+        jobs.for_each(|_| _ = black_box(blstrs::pairing(&p, &q)));
+    };
+    row("128 blstrs pairings, for comparison", 64, [bare, bare]);
     let whole = |mut one: Vec<Opening>| assert!(one.remove(0).open(&mut rng()).is_ok());
     let split = |mut one: Vec<Opening>| assert!(one.remove(0).open_split(&mut rng()).is_ok());
     row("one decapsulation, split", 1, [whole, split]);
