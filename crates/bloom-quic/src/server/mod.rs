@@ -7,6 +7,8 @@ mod keeper;
 mod key;
 mod policy;
 mod states;
+#[cfg(test)]
+mod theft;
 mod tickets;
 mod vault;
 

@@ -1,0 +1,166 @@
+//! Who may connect.
+
+use std::{
+    sync::{
+        Arc,
+        atomic::{AtomicBool, Ordering},
+    },
+    time::Duration,
+};
+
+use firstflight::{
+    Cause, Credential, EarlyStatus::*, Error, Handshake, Identity, record::Delegation,
+    session::ErrorKind,
+};
+use firstflight_testkit::TestClock;
+use tokio::time::Instant;
+
+use crate::{assert_fails, world::*};
+
+#[tokio::test(start_paused = true)]
+async fn only_listed_clients_get_a_byte_through_and_the_rest_learn_why() {
+    let world = World::new();
+    let [member, stranger] = [2, 3].map(|seed| Identity::from_seed(&[seed; 32]));
+    let node = world
+        .start(world.server().allow([member.id()].into_iter().collect()))
+        .await;
+    let record = node.server.record().await;
+    for &handshake in Handshake::ALL
+        .iter()
+        .filter(|&&handshake| handshake != Handshake::Optls)
+    {
+        for has_record in [false, true] {
+            let client = || {
+                let client = world.client().handshake(handshake);
+                if has_record {
+                    client.record(record.clone())
+                } else {
+                    client
+                }
+            };
+            for client in [client(), client().identity(stranger.clone())] {
+                let start = Instant::now();
+                assert_fails!(
+                    world.call(&client.build().unwrap(), "no").await,
+                    Error::NotDelivered(Cause::Refused)
+                );
+                assert_eq!(round_trips(start), 2);
+            }
+            world
+                .call(&client().identity(member.clone()).build().unwrap(), "yes")
+                .await
+                .unwrap();
+            assert_eq!(
+                world.last(),
+                (
+                    has_record && handshake == Handshake::Bloom,
+                    Some(member.id())
+                )
+            );
+        }
+    }
+    assert!(world.delivered().iter().all(|body| body == "yes"));
+}
+
+#[tokio::test(start_paused = true)]
+async fn optls_says_that_it_cannot_use_a_client_key() {
+    let world = World::new();
+    let error = world
+        .client()
+        .handshake(Handshake::Optls)
+        .identity(Identity::from_seed(&[2; 32]))
+        .build()
+        .unwrap_err();
+    assert!(error.to_string().contains("only the server"), "{error}");
+}
+
+#[tokio::test(start_paused = true)]
+async fn the_callback_is_awaited_and_is_asked_again_for_a_ticket() {
+    let world = World::new();
+    let is_welcome = Arc::new(AtomicBool::new(true));
+    let answer = is_welcome.clone();
+    let authorize = move |_| {
+        let answer = answer.load(Ordering::SeqCst);
+        async move {
+            pause(1).await;
+            answer
+        }
+    };
+    let node = world.start(world.server().authorize(authorize)).await;
+    let client = world.client_with(node.server.record().await);
+    assert_eq!(world.call(&client, "yes").await.unwrap(), (11, Accepted));
+    idle().await;
+    is_welcome.store(false, Ordering::SeqCst);
+    assert_fails!(
+        world.call(&client, "no").await,
+        Error::NotDelivered(Cause::Refused)
+    );
+    assert_eq!(world.delivered(), ["yes"]);
+}
+
+#[tokio::test(start_paused = true)]
+async fn an_allow_file_is_reloaded_and_a_removed_client_is_disconnected() {
+    let world = World::new();
+    let [first, second] = [2, 3].map(|seed| Identity::from_seed(&[seed; 32]));
+    let file = tempfile::NamedTempFile::new().unwrap();
+    std::fs::write(&file, first.id().to_string()).unwrap();
+    let _node = world.start(world.server().allow_file(file.path())).await;
+    let [first_client, second_client] =
+        [&first, &second].map(|user| world.client().identity(user.clone()).build().unwrap());
+    let connection = first_client.connect(&world.target()).await.unwrap();
+
+    std::fs::write(&file, "not an id").unwrap();
+    pause(2).await;
+    world
+        .call(&first_client, "the last good list holds")
+        .await
+        .unwrap();
+    assert_fails!(
+        world.call(&second_client, "no").await,
+        Error::NotDelivered(Cause::Refused)
+    );
+
+    std::fs::write(&file, format!("# new\r\n{}\r\n", second.id())).unwrap();
+    assert!(matches!(connection.closed().await, Cause::Revoked));
+    world.call(&second_client, "yes").await.unwrap();
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_delegated_node_serves_until_its_delegation_ends_and_again_once_renewed() {
+    let world = World::new();
+    let node_key = Identity::from_seed(&[4; 32]);
+    let hour = Duration::from_secs(3600);
+    let delegate = |hours| {
+        Delegation::issue(
+            &world.identity,
+            node_key.id(),
+            TestClock::START - hour,
+            TestClock::START + hours * hour,
+        )
+        .unwrap()
+    };
+    let credential = Credential::from(&node_key)
+        .with_delegation(delegate(1))
+        .unwrap();
+    let node = world.start(world.server_for(credential.clone())).await;
+    let call = async |handshake| {
+        let client = world
+            .client()
+            .handshake(handshake)
+            .record(node.server.record().await);
+        world.call(&client.build().unwrap(), "hello").await
+    };
+    for &handshake in Handshake::ALL {
+        call(handshake).await.unwrap();
+    }
+    world.clock.suspend(2 * hour);
+    for &handshake in Handshake::ALL {
+        assert_fails!(call(handshake).await, Error::NotDelivered(Cause::Handshake(e)) if e.kind() == ErrorKind::Expired);
+    }
+    credential.renew(delegate(5)).unwrap();
+    pause(5).await;
+    for &handshake in Handshake::ALL {
+        call(handshake).await.unwrap();
+    }
+    assert_eq!(call(Handshake::Bloom).await.unwrap(), (1, Accepted));
+}
