@@ -76,9 +76,10 @@ async fn the_stated_sizes_fit_one_round_trip() {
 
     for (request_len, reply_len, padded, expected) in [
         (8000, 10, false, 1),
-        (2, 2800, false, 1),
-        (2, 10_000, false, 2),
-        (2, 10_000, true, 1),
+        (2, 2200, false, 1),
+        (2, 9000, false, 2),
+        (2, 2300, true, 1),
+        (2, 9000, true, 1),
     ] {
         let mut request = u16::to_be_bytes(reply_len).to_vec();
         request.resize(request_len, 0);

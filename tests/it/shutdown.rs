@@ -20,7 +20,6 @@ async fn requests_in_progress_finish_and_later_ones_are_known_not_to_have_run() 
         world.call(&open, "early").await.unwrap();
         let stop = async {
             pause(1).await;
-            let start = Instant::now();
             let (_, on_open, on_busy, on_new) = tokio::join!(
                 server.shutdown(),
                 world.call(&open, "late"),
@@ -28,9 +27,8 @@ async fn requests_in_progress_finish_and_later_ones_are_known_not_to_have_run() 
                 world.call(&new, "late")
             );
             for result in [on_open, on_busy, on_new] {
-                assert_fails!(result, Error::NotDelivered(_));
+                assert_fails!(result, Error::NotDelivered(Cause::ShuttingDown));
             }
-            start.elapsed()
         };
         let (finished, _) = tokio::join!(world.call(&busy, "in progress"), stop);
         finished.unwrap();

@@ -19,10 +19,10 @@ use crate::{
 };
 
 /// A server may send an unproven address three times what it received, of which the handshake
-/// takes about this much.
-const HANDSHAKE_BYTES: usize = 900;
+/// takes about this much: QUIC pads the datagram that holds it.
+const HANDSHAKE_BYTES: usize = 1400;
 /// Past this, the congestion window bounds the first reply.
-const MAX_PADDING: usize = 4500;
+const MAX_PADDING: usize = 3600;
 
 /// An offer of early data that has been made.
 #[derive(Clone, Copy, Debug)]
@@ -81,7 +81,7 @@ impl Attempt {
         self
     }
 
-    /// Pads an offer so that a reply of `bytes`, up to about 11 kB, comes in the first round trip.
+    /// Pads an offer so that a reply of `bytes`, up to about 9 kB, comes in the first round trip.
     #[must_use]
     pub fn expecting_reply_of(mut self, bytes: usize) -> Self {
         self.padding = (bytes.saturating_add(HANDSHAKE_BYTES) / 3).min(MAX_PADDING);

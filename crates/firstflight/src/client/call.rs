@@ -6,7 +6,7 @@ use std::{future::pending, time::Duration};
 use bytes::{Buf, Bytes};
 use firstflight_record::Target;
 use firstflight_session::ErrorKind;
-use tokio::time::{Instant, sleep, timeout_at};
+use tokio::time::{Instant, sleep, timeout, timeout_at};
 
 use super::{Client, dial::Intent};
 use crate::{Cause, Connection, EarlyStatus, Error, Handshake, protocol::status, task::deadline};
@@ -15,6 +15,8 @@ use crate::{Cause, Connection, EarlyStatus, Error, Handshake, protocol::status, 
 const MAX_TRIES: usize = 4;
 /// How long a server may stay silent, beyond a few round trips, before an idempotent call moves on.
 const PATIENCE: Duration = Duration::from_millis(500);
+/// A handshake that ends at the same deadline gets this long to say what it learned.
+const LAST_WORD: Duration = Duration::from_millis(10);
 /// The most of a handler's error message that is kept.
 const MAX_ERROR_LEN: usize = 1024;
 
@@ -68,8 +70,8 @@ impl<'a> Call<'a> {
         self
     }
 
-    /// Pads a first flight so that a reply of `bytes`, up to about 11 kB, still takes one round trip.
-    /// Without padding that holds up to about 3 kB.
+    /// Pads a first flight so that a reply of `bytes`, up to about 9 kB, still takes one round trip.
+    /// Without padding that holds up to about 2.2 kB.
     pub fn expect_reply_of(mut self, bytes: usize) -> Self {
         self.expected_reply = bytes;
         self
@@ -82,15 +84,17 @@ impl<'a> Call<'a> {
             return Err(Error::NotDelivered(Cause::TooLarge(limit)));
         }
         let deadline = deadline(self.timeout);
-        let (mut tries, mut may_have_run) = (0, false);
+        let (mut tries, mut may_have_run, mut elsewhere) = (0, false, false);
         loop {
             tries += 1;
-            let error = match self.try_once(deadline).await {
+            let error = match self.try_once(deadline, elsewhere).await {
                 Ok(response) => return Ok(response),
                 Err(Error::NotDelivered(cause)) if may_have_run => Error::OutcomeUnknown(cause),
                 Err(error) => error,
             };
             may_have_run |= matches!(error, Error::OutcomeUnknown(_));
+            // A server that is stopping may be gone before it can answer another first flight.
+            elsewhere = !self.is_idempotent && matches!(error.cause(), Some(Cause::ShuttingDown));
             let is_safe = self.is_idempotent || !may_have_run;
             if !is_safe
                 || !error.cause().is_some_and(may_pass)
@@ -102,16 +106,17 @@ impl<'a> Call<'a> {
         }
     }
 
-    async fn try_once(&self, deadline: Instant) -> Result<Response, Error> {
+    async fn try_once(&self, deadline: Instant, elsewhere: bool) -> Result<Response, Error> {
         let shared = &self.client.0;
         let intent = Intent {
             timeout: deadline.saturating_duration_since(Instant::now()),
             hold: None,
+            elsewhere,
             is_idempotent: self.is_idempotent,
             expected_reply: self.expected_reply,
         };
         let connection = timeout_at(
-            deadline,
+            deadline + LAST_WORD,
             shared.pool.get(&shared.dialer, self.target, intent),
         )
         .await;
@@ -149,7 +154,10 @@ impl<'a> Call<'a> {
                 .await
         };
         let reply = match timeout_at(deadline, exchange).await {
-            Err(_) => Err(Error::OutcomeUnknown(Cause::TimedOut)),
+            Err(_) => match timeout(LAST_WORD, connection.established()).await {
+                Ok(Err(error)) => Err(error),
+                _ => Err(Error::OutcomeUnknown(Cause::TimedOut)),
+            },
             Ok(Err(Error::OutcomeUnknown(Cause::TooLarge(_)))) => {
                 Err(Error::OutcomeUnknown(Cause::TooLarge(limit)))
             }
@@ -224,7 +232,7 @@ async fn silence(connection: &Connection) {
         sleep(PATIENCE).await;
         if received() == before {
             // A live server acknowledges a stream that is opened and abandoned, and ignores it.
-            drop(tokio::time::timeout(Duration::ZERO, connection.open_bi()).await);
+            drop(timeout(Duration::ZERO, connection.open_bi()).await);
             sleep(PATIENCE + 6 * quinn.rtt()).await;
             if received() == before {
                 return;

@@ -39,6 +39,8 @@ pub(super) struct Intent {
     /// All of its early data may be delivered twice.
     pub(super) is_idempotent: bool,
     pub(super) expected_reply: usize,
+    /// A server has said that it is stopping, so addresses that have failed are left out.
+    pub(super) elsewhere: bool,
 }
 
 /// A handshake that has been set up. It sends nothing until its driver runs.
@@ -86,9 +88,15 @@ impl Dialer {
         intent: Intent,
     ) -> Result<Connection, Error> {
         let deadline = deadline(intent.timeout);
-        let waiting = timeout_at(deadline, self.candidates(target))
+        let mut waiting = timeout_at(deadline, self.candidates(target))
             .await
             .map_err(|_| Error::NotDelivered(Cause::TimedOut))??;
+        if intent.elsewhere {
+            waiting.retain(|peer| peer.failed(&self.settings).is_none());
+            if waiting.is_empty() {
+                return Err(Error::NotDelivered(Cause::ShuttingDown));
+            }
+        }
         let mut race = Race {
             dialer: self.clone(),
             intent,
@@ -273,6 +281,10 @@ impl Race {
                     let Some(Ok((peer, result))) = finished else { break None };
                     let result = result.map_err(Cause::from);
                     self.dialer.learn(&peer, &result);
+                    if matches!(&result, Err(Cause::Handshake(error)) if error.kind() == ErrorKind::OutcomeUnknown) {
+                        // That is a healthy node's verdict on another's offer.
+                        self.tried.retain(|tried| !Arc::ptr_eq(tried, &peer));
+                    }
                     match result {
                         Ok(settled) => break Some((peer, settled)),
                         Err(cause) => failure = failure.or(Some(cause)),

@@ -117,12 +117,14 @@ impl Peer {
         *lock(&self.failed) = (!is_healthy).then(|| settings.env.clock.monotonic());
     }
 
+    /// When it last failed, if that was recently.
+    pub(super) fn failed(&self, settings: &Settings) -> Option<Duration> {
+        let now = settings.env.clock.monotonic();
+        lock(&self.failed).filter(|&failed| now.saturating_sub(failed) < DISFAVOUR)
+    }
+
     /// Lower is better: an address that has been failing comes last, and one with a record first.
     pub(super) fn rank(&self, settings: &Settings) -> impl Ord + use<> {
-        let now = settings.env.clock.monotonic();
-        (
-            lock(&self.failed).filter(|&failed| now.saturating_sub(failed) < DISFAVOUR),
-            self.config.record().is_none(),
-        )
+        (self.failed(settings), self.config.record().is_none())
     }
 }
