@@ -1,0 +1,110 @@
+//! The options of every command that connects to a server.
+
+use std::{
+    path::{Path, PathBuf},
+    time::Duration,
+};
+
+use clap::builder::{PossibleValuesParser, TypedValueParser};
+use firstflight::{
+    Client, ClientBuilder, EarlyData, Handshake, Identity, Record, RecordCache, Target,
+    record::Utc,
+    session::{Clock, SystemClock},
+};
+
+use crate::{exit::Failure, folders};
+
+#[derive(Debug, clap::Args)]
+pub(crate) struct ClientOptions {
+    /// The server's record, as `serve --record-out` writes it. With it, even the first request
+    /// takes one round trip
+    #[arg(long, value_name = "FILE")]
+    pub(crate) record: Option<PathBuf>,
+    /// Where to keep the records that servers send [default: under the user's cache directory]
+    #[arg(long, value_name = "DIR")]
+    cache: Option<PathBuf>,
+    /// Prove this identity to the server [default: stay anonymous]
+    #[arg(long, value_name = "FILE")]
+    key: Option<PathBuf>,
+    /// How to set up the connection. Only bloom sends early data
+    #[arg(long, default_value_t, ignore_case = true, value_parser = handshakes())]
+    pub(crate) handshake: Handshake,
+    /// When to send data in the first packet. `auto` spares the work on a link known to be fast
+    #[arg(long, value_enum, value_name = "WHEN", default_value_t = Early::Auto, ignore_case = true)]
+    early: Early,
+    /// Require ML-KEM-768 beside X25519, for early data too
+    #[arg(long)]
+    post_quantum: bool,
+    /// How long a call, or a connection's handshake, may take
+    #[arg(long, value_name = "SECONDS", default_value = "10", value_parser = super::seconds)]
+    pub(crate) timeout: Duration,
+}
+
+#[derive(Clone, Copy, Debug, clap::ValueEnum)]
+enum Early {
+    Auto,
+    Always,
+    Never,
+}
+
+fn handshakes() -> impl TypedValueParser<Value = Handshake> {
+    PossibleValuesParser::new(Handshake::ALL.iter().map(|handshake| handshake.name()))
+        .try_map(|name| name.parse::<Handshake>())
+}
+
+impl ClientOptions {
+    /// Reads the files that the options name, and sets up a client for `target`.
+    pub(crate) fn builder(&self, target: &Target) -> Result<ClientBuilder, Failure> {
+        if target.ids().is_empty() {
+            return Err(Failure::usage(format_args!(
+                "the target needs the server's id: write ID@{target}"
+            )));
+        }
+        let mut builder = Client::builder()
+            .handshake(self.handshake)
+            .early_data(match self.early {
+                Early::Auto => EarlyData::Auto,
+                Early::Always => EarlyData::Always,
+                Early::Never => EarlyData::Never,
+            })
+            .post_quantum(self.post_quantum)
+            .timeout(self.timeout);
+        if let Some(path) = &self.key {
+            builder = builder.identity(Identity::load(path)?);
+        }
+        if let Some(path) = &self.record
+            && let Some(record) = current_record(path, target)?
+        {
+            builder = builder.record(record);
+        }
+        Ok(builder.cache(self.cache()?))
+    }
+
+    /// A folder that was asked for must work. The default one is only a help.
+    fn cache(&self) -> Result<RecordCache, Failure> {
+        if let Some(path) = &self.cache {
+            return Ok(RecordCache::on_disk(path)?);
+        }
+        let cache = folders::cache().map(RecordCache::on_disk).transpose();
+        let cache = cache.inspect_err(|error| tracing::warn!(%error, "records are not cached"));
+        Ok(cache.ok().flatten().unwrap_or_default())
+    }
+}
+
+/// A record that is forged, or another identity's, is an error. One that is out of date is not.
+fn current_record(path: &Path, target: &Target) -> Result<Option<Record>, Failure> {
+    let (record, now) = (Record::load(path, target.ids())?, SystemClock.wall());
+    if record.is_valid_at(now) {
+        return Ok(Some(record));
+    }
+    let fault = match now < record.not_before() {
+        true => format!("is not valid until {}", Utc(record.not_before())),
+        false => format!("expired at {}", Utc(record.not_after())),
+    };
+    crate::output::note(format_args!(
+        "warning: ignoring {}: the record {fault}, and this clock says {}",
+        path.display(),
+        Utc(now)
+    ));
+    Ok(None)
+}

@@ -1,0 +1,56 @@
+//! Options that several commands share, and the environment variable of every option.
+
+mod client;
+mod server;
+
+use std::{env, time::Duration};
+
+use clap::{Arg, ArgAction, Command, builder::BoolishValueParser};
+
+pub(crate) use self::{client::ClientOptions, server::ServerOptions};
+
+/// The default limit on a request, and on a reply.
+pub(crate) const MAX_SIZE: usize = 16 << 20;
+
+/// Lets `FIRSTFLIGHT_SOME_NAME` stand in for every `--some-name`.
+pub(crate) fn with_environment(command: Command) -> Command {
+    command.mut_args(with_variable).mut_subcommands(with_environment)
+}
+
+fn with_variable(arg: Arg) -> Arg {
+    let Some(long) = arg.get_long() else { return arg };
+    let name = format!("FIRSTFLIGHT_{}", long.to_uppercase().replace('-', "_"));
+    let is_switch = matches!(arg.get_action(), ArgAction::SetTrue);
+    // clap would count these as given, and find them in conflict with other options.
+    let is_unset = env::var(&name).is_ok_and(|value| {
+        let is_off = ["0", "false", "no", "off"].contains(&&*value.to_lowercase());
+        value.is_empty() || (is_switch && is_off)
+    });
+    match (is_unset, is_switch) {
+        (true, _) => arg,
+        (false, true) => arg.env(name).hide_env(true).value_parser(BoolishValueParser::new()).hide_possible_values(true),
+        (false, false) => arg.env(name).hide_env(true),
+    }
+}
+
+/// Reads a positive number of seconds, which may have a fraction.
+pub(crate) fn seconds(text: &str) -> Result<Duration, &'static str> {
+    let seconds = text.trim().parse().ok();
+    seconds
+        .and_then(|seconds| Duration::try_from_secs_f64(seconds).ok())
+        .filter(|duration| !duration.is_zero())
+        .ok_or("give a number of seconds above zero, such as 10 or 0.5")
+}
+
+/// Checks the form of `HOST:PORT`. The name is looked up when it is used.
+pub(crate) fn host_and_port(text: &str) -> Result<String, &'static str> {
+    let text = text.trim();
+    let is_host = |host: &str| !host.is_empty() && !host.contains([':', '/', '@', ' ']);
+    let is_named = text
+        .split_once(':')
+        .is_some_and(|(host, port)| is_host(host) && port.parse::<u16>().is_ok());
+    if is_named || text.parse::<std::net::SocketAddr>().is_ok() {
+        return Ok(text.to_owned());
+    }
+    Err("write HOST:PORT, such as 127.0.0.1:4433, [::]:4433 or localhost:4433")
+}

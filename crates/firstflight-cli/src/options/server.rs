@@ -1,0 +1,98 @@
+//! The options that set up a server, whatever it serves.
+
+use std::{io::ErrorKind, net::SocketAddr, path::PathBuf, time::Duration};
+
+use firstflight::{
+    Credential, Identity, KeyPolicy, Server, ServerBuilder, SetupError, record::StateError,
+};
+
+use crate::{exit::Failure, folders};
+
+/// The share of first contacts that take a second round trip when a key is at its capacity.
+const FAILURE_RATE: f64 = 0.01;
+
+#[derive(Debug, clap::Args)]
+pub(crate) struct ServerOptions {
+    /// The server's key, from `firstflight keygen`
+    #[arg(long, value_name = "FILE")]
+    pub(crate) key: PathBuf,
+    /// The UDP address to serve on. `[::]:PORT` takes IPv4 too, and port 0 picks a free one
+    #[arg(long, value_name = "ADDR", value_parser = super::host_and_port)]
+    listen: String,
+    /// Where the node's id is kept, so that clients ride out a restart. Never copy it to another
+    /// host [default: a folder for this id and port, under the user's state directory]
+    #[arg(long, value_name = "DIR")]
+    state: Option<PathBuf>,
+    /// Accept only the clients whose ids are in this file, one a line. It is reloaded when it
+    /// changes, and a client that is removed is disconnected
+    #[arg(long, value_name = "FILE")]
+    allow: Option<PathBuf>,
+    /// Make each KEM key for this many first contacts [default: sized from the observed rate]
+    #[arg(long, value_name = "N")]
+    capacity: Option<u64>,
+    /// An IP address and port for the record; may be repeated [default: the one served on]
+    #[arg(long, value_name = "ADDR", value_delimiter = ',')]
+    pub(crate) advertise: Vec<SocketAddr>,
+    /// Take no early data. Nodes that share one address need this
+    #[arg(long)]
+    no_early: bool,
+    /// Also serve clients that require ML-KEM-768
+    #[arg(long)]
+    post_quantum: bool,
+    /// How long a call may take, from its first byte to its reply's last
+    #[arg(long, value_name = "SECONDS", default_value = "10", value_parser = super::seconds)]
+    pub(crate) timeout: Duration,
+    /// The largest request of a call, and the largest reply
+    #[arg(long, value_name = "BYTES", default_value_t = super::MAX_SIZE)]
+    pub(crate) max_size: usize,
+}
+
+impl ServerOptions {
+    /// What the server signs with.
+    pub(crate) fn credential(&self) -> Result<Credential, Failure> {
+        Ok(Identity::load(&self.key)?.into())
+    }
+
+    /// Starts a server. `adjust` adds the settings that belong to the command.
+    pub(crate) async fn start(
+        &self,
+        credential: &Credential,
+        adjust: impl Fn(ServerBuilder) -> ServerBuilder,
+    ) -> Result<Server, Failure> {
+        let builder = || self.builder(credential).map(&adjust);
+        if let Some(path) = &self.state {
+            return Ok(builder()?.state_dir(path).bind(&self.listen).await?);
+        }
+        let cause = match folders::state() {
+            None => "there is no home directory".to_owned(),
+            Some(parent) => match builder()?.state_dir_in(parent).bind(&self.listen).await {
+                Err(SetupError::State(StateError::File(error)))
+                    if error.kind() != ErrorKind::InvalidData =>
+                {
+                    error.to_string()
+                }
+                started => return Ok(started?),
+            },
+        };
+        tracing::warn!(
+            "{cause}; without --state, each client's first call after a restart has an unknown outcome"
+        );
+        Ok(builder()?.bind(&self.listen).await?)
+    }
+
+    fn builder(&self, credential: &Credential) -> Result<ServerBuilder, Failure> {
+        let mut builder = Server::builder(credential.clone())
+            .early_data(!self.no_early)
+            .post_quantum(self.post_quantum)
+            .timeout(self.timeout)
+            .max_message_size(self.max_size);
+        if let Some(path) = &self.allow {
+            builder = builder.allow_file(path);
+        }
+        if let Some(capacity) = self.capacity {
+            let keys = KeyPolicy::fixed(capacity, FAILURE_RATE);
+            builder = builder.keys(keys.map_err(|error| Failure::usage(format_args!("--capacity {capacity}: {error}")))?);
+        }
+        Ok(self.advertise.iter().copied().fold(builder, ServerBuilder::advertise))
+    }
+}
