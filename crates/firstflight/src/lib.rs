@@ -53,5 +53,6 @@ pub use minimalt;
 pub use noise_quic;
 #[cfg(feature = "optls")]
 pub use optls;
+pub use protocol::ALPN;
 pub use quinn;
-pub use server::{Request, Server, ServerBuilder};
+pub use server::{Request, Responder, Server, ServerBuilder};

@@ -11,7 +11,7 @@ use quinn::{ConnectionError, StreamId, TransportConfig, TransportErrorCode, VarI
 use crate::{Cause, Error};
 
 /// The ALPN of calls. It carries the version of this framing.
-pub(crate) const ALPN: &[u8] = b"firstflight/1";
+pub const ALPN: &[u8] = b"firstflight/1";
 
 pub(crate) const DEFAULT_MAX_MESSAGE: usize = 16 << 20;
 pub(crate) const DEFAULT_TIMEOUT: Duration = Duration::from_secs(10);

@@ -12,7 +12,7 @@ use bytes::Bytes;
 use quinn::{ConnectionError, ReadError, StreamId};
 use tokio::io::{AsyncRead, ReadBuf};
 
-use super::{Connection, early::RecvHandover};
+use super::{Connection, EarlyStatus, early::RecvHandover};
 use crate::{Cause, Error, protocol};
 
 /// The receiving half of a stream. Dropping it tells the peer to stop sending.
@@ -75,9 +75,13 @@ impl RecvStream {
         self.state = State::Settled(Err(Error::OutcomeUnknown(Cause::Finished)));
     }
 
-    /// On a server: whether the stream was accepted before the client had finished its handshake.
-    pub(crate) fn is_0rtt(&self) -> bool {
-        matches!(&self.state, State::Settled(Ok(stream)) if stream.is_0rtt())
+    /// On a server: whether the stream started in the connection's first flight.
+    pub fn is_early(&self) -> bool {
+        let settled = self.connection.get();
+        let is_0rtt = matches!(&self.state, State::Settled(Ok(stream)) if stream.is_0rtt());
+        // quinn's flag misses a stream that is accepted only after the handshake has finished.
+        settled.is_some_and(|settled| settled.early == EarlyStatus::Accepted)
+            && (self.id.index() == 0 || is_0rtt)
     }
 
     pub(crate) fn poll_chunk(

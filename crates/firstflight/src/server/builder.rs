@@ -41,6 +41,7 @@ pub(super) struct Limits {
 pub struct ServerBuilder {
     pub(super) credential: Credential,
     state_dir: Option<PathBuf>,
+    state_parent: Option<PathBuf>,
     pub(super) alpns: Vec<Vec<u8>>,
     pub(super) advertised: Vec<SocketAddr>,
     pub(super) early_data: bool,
@@ -62,6 +63,7 @@ impl ServerBuilder {
         Self {
             credential,
             state_dir: None,
+            state_parent: None,
             alpns: vec![protocol::ALPN.to_vec()],
             advertised: Vec::new(),
             early_data: true,
@@ -90,6 +92,13 @@ impl ServerBuilder {
     /// connections learn of it at once. Never copy the directory to another host.
     pub fn state_dir(mut self, path: impl Into<PathBuf>) -> Self {
         self.state_dir = Some(path.into());
+        self
+    }
+
+    /// Like [`state_dir`](Self::state_dir), which wins over it, with a folder in `parent` that is
+    /// named for the id and the port. For port 0, that is the port that the system chose.
+    pub fn state_dir_in(mut self, parent: impl Into<PathBuf>) -> Self {
+        self.state_parent = Some(parent.into());
         self
     }
 
@@ -258,6 +267,13 @@ impl ServerBuilder {
             .check(self.env.clock.wall())
             .map_err(SetupError::invalid)?;
         let address = socket.local_addr().map_err(SetupError::Socket)?;
+        let state = match (state, &self.state_parent) {
+            (None, Some(parent)) => {
+                let name = format!("{}-{}", self.credential.id(), address.port());
+                Some(StateDir::open_with(parent.join(name), &*self.env.random)?)
+            }
+            (state, _) => state,
+        };
         let (list, reloading) = self.list.take().map(ListSource::open).transpose()?.unzip();
         let reset = state.as_ref().map_or_else(
             || Secret::random(&*self.env.random),

@@ -18,6 +18,7 @@ pub use builder::ServerBuilder;
 use firstflight_record::{Credential, Id, Record, Target};
 use quinn::Endpoint;
 pub use request::Request;
+pub use serve::Responder;
 use tokio::{
     sync::{Mutex, Semaphore, mpsc, watch},
     time::timeout,

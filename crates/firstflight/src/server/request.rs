@@ -18,7 +18,7 @@ use tokio::{
 };
 
 use super::builder::Limits;
-use crate::{BoxError, Connection, EarlyStatus, RecvStream, SendStream, protocol::status};
+use crate::{BoxError, Connection, RecvStream, SendStream, protocol::status};
 
 /// A message up to this size is never refused for lack of memory. quinn's windows bound those.
 const SMALL: usize = 16 << 10;
@@ -104,10 +104,7 @@ impl Service {
         memory: &mut Vec<SemaphorePermit<'a>>,
         deadline: Instant,
     ) -> Result<Bytes, Refusal> {
-        let is_accepted = connection
-            .get()
-            .is_some_and(|settled| settled.early == EarlyStatus::Accepted);
-        let early = is_accepted && (recv.id().index() == 0 || recv.is_0rtt());
+        let early = recv.is_early();
         let admission = async {
             Ok((
                 self.read(recv, memory).await?,

@@ -1,6 +1,6 @@
 //! Runs a handler for every request on every connection, and drains them on shutdown.
 
-use std::sync::Arc;
+use std::{fmt, sync::Arc};
 
 use bytes::Bytes;
 use tokio::{sync::watch, task::JoinSet};
@@ -23,24 +23,81 @@ impl Server {
         F: Future<Output = Result<B, BoxError>> + Send + 'static,
         B: Into<Bytes>,
     {
-        let handler = Arc::new(handler);
-        let handler: Handler = Box::new(move |request| {
-            let handler = handler.clone();
-            Box::pin(async move { handler(request).await.map(Into::into) })
-        });
-        let service = Arc::new(Service::new(handler, self.0.limits));
+        let responder = self.responder(handler);
         let mut connections = JoinSet::new();
         loop {
             tokio::select! {
                 biased;
                 Some(_) = connections.join_next() => {}
                 connection = self.accept() => match connection {
-                    Some(connection) => drop(connections.spawn(serve(connection, service.clone(), self.0.stopping.subscribe()))),
+                    Some(connection) => drop(connections.spawn(responder.serve(connection))),
                     None => break,
                 },
             }
         }
         while connections.join_next().await.is_some() {}
+    }
+
+    /// Like [`serve`](Self::serve), for a server that speaks other protocols too and so runs its own
+    /// [`accept`](Self::accept) loop.
+    ///
+    /// ```
+    /// use firstflight::{ALPN, Client, Identity, Server};
+    ///
+    /// # #[tokio::main] async fn main() -> Result<(), Box<dyn std::error::Error>> {
+    /// let builder = Server::builder(Identity::generate()).alpns([ALPN, b"chat/1"]);
+    /// let server = builder.bind("127.0.0.1:0").await?;
+    /// let target = server.target();
+    /// let calls = server.responder(|request| async move { Ok(request.body) });
+    /// tokio::spawn(async move {
+    ///     while let Some(connection) = server.accept().await {
+    ///         if connection.alpn().as_deref() == Some(ALPN) {
+    ///             tokio::spawn(calls.serve(connection));
+    ///         }
+    ///     }
+    /// });
+    /// assert_eq!(Client::new()?.call(&target, b"hello").await?, "hello");
+    /// # Ok(()) }
+    /// ```
+    pub fn responder<F, B>(
+        &self,
+        handler: impl Fn(Request) -> F + Send + Sync + 'static,
+    ) -> Responder
+    where
+        F: Future<Output = Result<B, BoxError>> + Send + 'static,
+        B: Into<Bytes>,
+    {
+        let handler = Arc::new(handler);
+        let handler: Handler = Box::new(move |request| {
+            let handler = handler.clone();
+            Box::pin(async move { handler(request).await.map(Into::into) })
+        });
+        Responder {
+            service: Arc::new(Service::new(handler, self.0.limits)),
+            stopping: self.0.stopping.subscribe(),
+        }
+    }
+}
+
+/// Answers calls on the connections that it is given. [`Server::responder`] makes it.
+///
+/// The server's limits on requests hold for all those connections together.
+#[derive(Clone)]
+pub struct Responder {
+    service: Arc<Service>,
+    stopping: watch::Receiver<bool>,
+}
+
+impl Responder {
+    /// Answers calls until `connection` ends, or the server shuts down and they have all finished.
+    pub fn serve(&self, connection: Connection) -> impl Future<Output = ()> + Send + use<> {
+        serve(connection, self.service.clone(), self.stopping.clone())
+    }
+}
+
+impl fmt::Debug for Responder {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Responder").finish_non_exhaustive()
     }
 }
 
