@@ -32,7 +32,10 @@ impl Events {
     /// Says where connections are now accepted. Without JSON, that is all that is printed.
     pub(crate) async fn listening(&self, field: &str, place: impl fmt::Display) {
         match self.is_json {
-            true => self.emit("listening", &[(field, place.to_string().into())]).await,
+            true => {
+                self.emit("listening", &[(field, place.to_string().into())])
+                    .await
+            }
             false => self.write(place.to_string()).await,
         }
     }

@@ -104,7 +104,10 @@ mod tests {
         let impostor = Cause::Handshake(HandshakeError::new(ErrorKind::WrongServer, ""));
         for cause in [impostor, Cause::Refused, Cause::Revoked] {
             assert_eq!(Code::of(&Error::NotDelivered(cause.clone())), Code::Refused);
-            assert_eq!(Code::of(&Error::OutcomeUnknown(cause)), Code::OutcomeUnknown);
+            assert_eq!(
+                Code::of(&Error::OutcomeUnknown(cause)),
+                Code::OutcomeUnknown
+            );
         }
     }
 }

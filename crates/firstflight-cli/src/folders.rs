@@ -3,7 +3,12 @@
 use std::{env, path::PathBuf};
 
 pub(crate) fn state() -> Option<PathBuf> {
-    find("XDG_STATE_HOME", ".local/state", "Library/Application Support", "state")
+    find(
+        "XDG_STATE_HOME",
+        ".local/state",
+        "Library/Application Support",
+        "state",
+    )
 }
 
 pub(crate) fn cache() -> Option<PathBuf> {
@@ -12,7 +17,11 @@ pub(crate) fn cache() -> Option<PathBuf> {
 
 fn find(xdg: &str, unix: &str, macos: &str, windows: &str) -> Option<PathBuf> {
     const NAME: &str = "firstflight";
-    let absolute = |name| env::var_os(name).map(PathBuf::from).filter(|path| path.is_absolute());
+    let absolute = |name| {
+        env::var_os(name)
+            .map(PathBuf::from)
+            .filter(|path| path.is_absolute())
+    };
     if let Some(base) = absolute(xdg) {
         return Some(base.join(NAME));
     }
@@ -21,6 +30,10 @@ fn find(xdg: &str, unix: &str, macos: &str, windows: &str) -> Option<PathBuf> {
         return Some(absolute("LOCALAPPDATA")?.join(NAME).join(windows));
     }
     let home = env::home_dir().filter(|home| home.is_absolute())?;
-    let base = if cfg!(target_os = "macos") { macos } else { unix };
+    let base = if cfg!(target_os = "macos") {
+        macos
+    } else {
+        unix
+    };
     Some(home.join(base).join(NAME))
 }

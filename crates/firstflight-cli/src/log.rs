@@ -30,6 +30,9 @@ impl Options {
             .with_target(false)
             // It would report a closed standard error with `eprintln!`, which panics.
             .log_internal_errors(false);
-        tracing_subscriber::registry().with(layer).with(self.log).init();
+        tracing_subscriber::registry()
+            .with(layer)
+            .with(self.log)
+            .init();
     }
 }

@@ -14,7 +14,10 @@ pub(crate) struct Stop(Interrupt, Terminate);
 impl Stop {
     #[cfg(unix)]
     pub(crate) fn listen() -> io::Result<Self> {
-        Ok(Self(signal(SignalKind::interrupt())?, signal(SignalKind::terminate())?))
+        Ok(Self(
+            signal(SignalKind::interrupt())?,
+            signal(SignalKind::terminate())?,
+        ))
     }
 
     #[cfg(windows)]

@@ -48,10 +48,21 @@ pub(crate) async fn run(args: Args) -> Result<(), Failure> {
         Ok((early, elapsed)) => {
             let tenths_of_ms = (elapsed.as_secs_f64() * 1e4).round();
             let early = ("early", early.to_string().into());
-            ([handshake, early, ("elapsed_ms", (tenths_of_ms / 10.0).into())], Ok(()))
+            (
+                [
+                    handshake,
+                    early,
+                    ("elapsed_ms", (tenths_of_ms / 10.0).into()),
+                ],
+                Ok(()),
+            )
         }
         Err(Failure { code, message }) => (
-            [handshake, ("error", message.into()), ("exit", (code as u8).into())],
+            [
+                handshake,
+                ("error", message.into()),
+                ("exit", (code as u8).into()),
+            ],
             Err(Failure::silent(code)),
         ),
     };
@@ -74,7 +85,9 @@ async fn call(args: &Args) -> Result<(EarlyStatus, Duration), Failure> {
     let response = call.send().await;
     let elapsed = start.elapsed();
 
-    let written = response.as_ref().map_or(Ok(()), |response| output::bytes(&response.body));
+    let written = response
+        .as_ref()
+        .map_or(Ok(()), |response| output::bytes(&response.body));
     // Even a call that failed may have brought a record, which the next one needs.
     client.close().await;
     written?;

@@ -16,10 +16,12 @@ pub(crate) fn run(args: &Args) -> Result<(), Failure> {
     let identity = Identity::generate();
     match identity.save_new(&args.file) {
         Ok(()) => output::line(identity.id()),
-        Err(error) if error.kind() == ErrorKind::AlreadyExists => Err(Failure::usage(format_args!(
-            "{} already exists, and a key is never overwritten; `firstflight id` prints a key's id",
-            args.file.display()
-        ))),
+        Err(error) if error.kind() == ErrorKind::AlreadyExists => {
+            Err(Failure::usage(format_args!(
+                "{} already exists, and a key is never overwritten; `firstflight id` prints a key's id",
+                args.file.display()
+            )))
+        }
         Err(error) => Err(error.into()),
     }
 }

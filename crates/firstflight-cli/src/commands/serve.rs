@@ -40,7 +40,8 @@ pub(crate) async fn run(args: Args) -> Result<(), Failure> {
         Err(failure) = announce(&server, args.record_out, &events) => Err(failure),
         () = stop.requested() => Ok(()),
     };
-    stop.drain(async { tokio::join!(server.shutdown(), serving) }).await;
+    stop.drain(async { tokio::join!(server.shutdown(), serving) })
+        .await;
     result
 }
 
@@ -49,7 +50,9 @@ async fn echo(server: &Server, events: &Events) {
     let handler = move |request: firstflight::Request| {
         let events = events.clone();
         async move {
-            events.request(&request.connection, request.body.len(), request.early).await;
+            events
+                .request(&request.connection, request.body.len(), request.early)
+                .await;
             Ok(request.body)
         }
     };
@@ -57,7 +60,11 @@ async fn echo(server: &Server, events: &Events) {
 }
 
 /// Says that the server listens, and then follows its records. Only the first write is fatal.
-async fn announce(server: &Server, path: Option<PathBuf>, events: &Events) -> Result<Infallible, Failure> {
+async fn announce(
+    server: &Server,
+    path: Option<PathBuf>,
+    events: &Events,
+) -> Result<Infallible, Failure> {
     let mut records = server.records();
     let has_record = records.borrow().is_some();
     if has_record {
@@ -79,7 +86,10 @@ async fn announce(server: &Server, path: Option<PathBuf>, events: &Events) -> Re
     }
 }
 
-async fn save(records: &mut watch::Receiver<Option<Record>>, path: &Option<PathBuf>) -> anyhow::Result<()> {
+async fn save(
+    records: &mut watch::Receiver<Option<Record>>,
+    path: &Option<PathBuf>,
+) -> anyhow::Result<()> {
     let record = records.borrow_and_update().clone();
     if let Some((record, path)) = record.zip(path.clone()) {
         spawn_blocking(move || record.save(path)).await??;

@@ -14,11 +14,15 @@ pub(crate) const MAX_SIZE: usize = 16 << 20;
 
 /// Lets `FIRSTFLIGHT_SOME_NAME` stand in for every `--some-name`.
 pub(crate) fn with_environment(command: Command) -> Command {
-    command.mut_args(with_variable).mut_subcommands(with_environment)
+    command
+        .mut_args(with_variable)
+        .mut_subcommands(with_environment)
 }
 
 fn with_variable(arg: Arg) -> Arg {
-    let Some(long) = arg.get_long() else { return arg };
+    let Some(long) = arg.get_long() else {
+        return arg;
+    };
     let name = format!("FIRSTFLIGHT_{}", long.to_uppercase().replace('-', "_"));
     let is_switch = matches!(arg.get_action(), ArgAction::SetTrue);
     // clap would count these as given, and find them in conflict with other options.
@@ -28,7 +32,11 @@ fn with_variable(arg: Arg) -> Arg {
     });
     match (is_unset, is_switch) {
         (true, _) => arg,
-        (false, true) => arg.env(name).hide_env(true).value_parser(BoolishValueParser::new()).hide_possible_values(true),
+        (false, true) => arg
+            .env(name)
+            .hide_env(true)
+            .value_parser(BoolishValueParser::new())
+            .hide_possible_values(true),
         (false, false) => arg.env(name).hide_env(true),
     }
 }

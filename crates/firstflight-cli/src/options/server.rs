@@ -91,8 +91,15 @@ impl ServerOptions {
         }
         if let Some(capacity) = self.capacity {
             let keys = KeyPolicy::fixed(capacity, FAILURE_RATE);
-            builder = builder.keys(keys.map_err(|error| Failure::usage(format_args!("--capacity {capacity}: {error}")))?);
+            builder =
+                builder.keys(keys.map_err(|error| {
+                    Failure::usage(format_args!("--capacity {capacity}: {error}"))
+                })?);
         }
-        Ok(self.advertise.iter().copied().fold(builder, ServerBuilder::advertise))
+        Ok(self
+            .advertise
+            .iter()
+            .copied()
+            .fold(builder, ServerBuilder::advertise))
     }
 }
