@@ -35,8 +35,7 @@ fn with_variable(arg: Arg) -> Arg {
         (false, true) => arg
             .env(name)
             .hide_env(true)
-            .value_parser(BoolishValueParser::new())
-            .hide_possible_values(true),
+            .value_parser(BoolishValueParser::new()),
         (false, false) => arg.env(name).hide_env(true),
     }
 }
