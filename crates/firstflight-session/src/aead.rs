@@ -121,6 +121,8 @@ impl Key {
         associated: &[u8],
         text: &mut [u8],
     ) -> [u8; TAG_LEN] {
+        #[cfg(fuzzing)]
+        crate::fuzzing::plaintext(text);
         let tag = self
             .key
             .seal_in_place_separate_tag(self.nonce(counter.into()), Aad::from(associated), text)

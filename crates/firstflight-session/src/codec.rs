@@ -188,6 +188,8 @@ pub trait Put: Sized {
 
     /// A vector.
     fn put_vector(&mut self, bytes: &[u8]) {
+        #[cfg(fuzzing)]
+        let bytes = &*crate::fuzzing::field(bytes);
         self.put_varint(bytes.len() as u64);
         self.put(bytes);
     }
@@ -209,6 +211,8 @@ pub trait Put: Sized {
 
 impl Put for Vec<u8> {
     fn put(&mut self, bytes: &[u8]) {
+        #[cfg(fuzzing)]
+        let bytes = &*crate::fuzzing::field(bytes);
         self.extend_from_slice(bytes);
     }
 }

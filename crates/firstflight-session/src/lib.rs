@@ -15,6 +15,8 @@ pub mod codec;
 pub mod delivery;
 mod env;
 mod error;
+#[cfg(fuzzing)]
+pub mod fuzzing;
 pub mod gate;
 pub mod kdf;
 mod limits;
