@@ -25,12 +25,14 @@
 
 mod client;
 mod connection;
+mod diagnostics;
 mod error;
 mod handshake;
 mod protocol;
 mod server;
 mod socket;
 mod task;
+pub mod telemetry;
 mod tls;
 
 pub use bloom_quic::{
@@ -55,4 +57,5 @@ pub use noise_quic;
 pub use optls;
 pub use protocol::ALPN;
 pub use quinn;
+pub use rustls::{KeyLog, KeyLogFile};
 pub use server::{Request, Responder, Server, ServerBuilder};

@@ -125,14 +125,13 @@ impl Acceptor {
                 (Some(opening), _) => incoming.accept_with(opening.await?),
                 (None, Some(admitted)) => incoming.accept_with(admitted),
                 (None, None) if punctures => {
+                    super::telemetry::sent_retry();
                     drop(incoming.retry());
                     return None;
                 }
                 (None, None) => incoming.accept(),
             };
-            connecting
-                .inspect_err(|error| tracing::debug!(%error, "a first packet was unusable"))
-                .ok()
+            connecting.inspect_err(super::telemetry::unusable).ok()
         }
     }
 

@@ -108,11 +108,13 @@ impl Doorman {
         }
         self.opening.insert(prefix, own + 1);
         self.depth += 1;
+        super::telemetry::pool_depth(self.depth);
         Some(self.depth - 1)
     }
 
     pub(super) fn leave(&mut self, prefix: Prefix) {
         self.depth -= 1;
+        super::telemetry::pool_depth(self.depth);
         if let Some(own @ 2..) = self.opening.remove(&prefix) {
             self.opening.insert(prefix, own - 1);
         }

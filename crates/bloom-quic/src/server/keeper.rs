@@ -98,6 +98,7 @@ impl ServerConfig {
         vault.tickets.expire(now);
 
         let usages: Vec<_> = vault.keys.iter().map(|key| key.usage(now)).collect();
+        super::telemetry::keys(&usages);
         let next = self
             .keys
             .successor(usages.last())

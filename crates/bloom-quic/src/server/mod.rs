@@ -7,6 +7,7 @@ mod keeper;
 mod key;
 mod policy;
 mod states;
+mod telemetry;
 #[cfg(test)]
 mod theft;
 mod tickets;

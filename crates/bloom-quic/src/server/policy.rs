@@ -39,11 +39,16 @@ pub(super) struct Usage {
 }
 
 impl Usage {
+    /// The share of the key's slots that have been erased.
+    pub(super) fn fill(&self) -> f64 {
+        self.failure_rate
+            .powf((self.params.hashes() as f64).recip())
+    }
+
     /// The number of honest punctures that gives the measured fill.
     fn punctures(&self) -> f64 {
         let hashes = self.params.hashes() as f64;
-        let fill = self.failure_rate.powf(hashes.recip());
-        -(self.params.slots() as f64 / hashes) * (-fill).ln_1p()
+        -(self.params.slots() as f64 / hashes) * (-self.fill()).ln_1p()
     }
 
     pub(super) fn is_filling(&self) -> bool {

@@ -74,6 +74,7 @@ impl Session for ExpectHello {
             ));
         }
         let mut transcript = schedule::transcript(message);
+        let kind = super::telemetry::kind(&intent);
         let decision = decide(&config, &greeting, intent, pairing, message);
         // After the decision, so that no verdict is given once another process may be this node.
         let record = config.record_for(&greeting)?;
@@ -92,6 +93,7 @@ impl Session for ExpectHello {
             Some(Err(refusal)) => (Some(Verdict::Refused(refusal)), None, None),
             None => (None, None, None),
         };
+        super::telemetry::judged(kind, verdict);
         out.peer_parameters(greeting.parameters);
         let stage = exchange.reply(&greeting, salt, &mut transcript, out);
 

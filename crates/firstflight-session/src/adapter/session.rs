@@ -101,13 +101,20 @@ impl Adapter {
     }
 
     pub(super) fn apply(&mut self, output: Output) -> Result<(), TransportError> {
-        output.into_iter().try_for_each(|action| self.act(action))
+        let mut actions = output.into_iter();
+        // A client may offer its early secret before it sends the hello that names it in the log.
+        if let Some(message) = actions.as_slice().iter().find_map(|action| match action {
+            Action::Send(message) => Some(message),
+            _ => None,
+        }) {
+            self.note_first_message(message);
+        }
+        actions.try_for_each(|action| self.act(action))
     }
 
     fn act(&mut self, action: Action) -> Result<(), TransportError> {
         match (action, self.level, self.side) {
             (Action::Send(message), Level::Initial | Level::Handshake, _) => {
-                self.note_first_message(&message);
                 framing::frame(&message, &mut self.outgoing)?;
             }
             (

@@ -203,6 +203,7 @@ impl State {
                 erase_at: None,
             });
             self.epoch += 1;
+            metrics::counter!("firstflight_ratchet_steps_total").increment(1);
             self.sent = 0;
             self.due = self
                 .env

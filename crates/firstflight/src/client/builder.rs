@@ -15,7 +15,7 @@ use super::{
     Client, Dialer, Resolve, Shared, SystemResolver, peer::Peers, pool::Pool,
     runtime::HoldingRuntime,
 };
-use crate::{Handshake, SetupError, protocol, socket};
+use crate::{Handshake, SetupError, diagnostics::Diagnostics, protocol, socket};
 
 /// A third of quinn's idle timeout, so that a quiet connection stays open while it is in use.
 const KEEP_ALIVE: Duration = Duration::from_secs(10);
@@ -34,6 +34,7 @@ pub(super) struct Settings {
     pub(super) transport: Arc<TransportConfig>,
     pub(super) timeout: Duration,
     pub(super) max_message: usize,
+    pub(super) diagnostics: Diagnostics,
     pub(super) env: Env,
     pub(super) workers: Arc<dyn Workers>,
 }
@@ -64,6 +65,7 @@ impl Default for ClientBuilder {
             transport: Arc::new(transport),
             timeout: protocol::DEFAULT_TIMEOUT,
             max_message: protocol::DEFAULT_MAX_MESSAGE,
+            diagnostics: Diagnostics::default(),
             env: Env::default(),
             workers: Arc::new(ThreadPools),
         };
@@ -170,6 +172,21 @@ impl ClientBuilder {
         self
     }
 
+    /// Gives the secrets of every connection to `key_log`, for debugging. It ends their secrecy.
+    ///
+    /// [`KeyLogFile`](crate::KeyLogFile) writes them to the file that `SSLKEYLOGFILE` names.
+    pub fn key_log(mut self, key_log: Arc<dyn crate::KeyLog>) -> Self {
+        self.settings.diagnostics.key_log = Some(key_log);
+        self
+    }
+
+    /// Writes quinn's qlog trace of every connection to `writer`, which should be buffered.
+    #[cfg(feature = "qlog")]
+    pub fn qlog(mut self, writer: impl std::io::Write + Send + Sync + 'static) -> Self {
+        self.settings.diagnostics.qlog = Some(Box::new(writer));
+        self
+    }
+
     /// Replaces the clock and the randomness.
     pub fn env(mut self, env: Env) -> Self {
         self.settings.env = env;
@@ -185,7 +202,7 @@ impl ClientBuilder {
     /// Opens the socket. Call it inside a tokio runtime.
     pub fn build(self) -> Result<Client, SetupError> {
         let Self {
-            settings,
+            mut settings,
             peers,
             socket,
         } = self;
@@ -200,6 +217,7 @@ impl ClientBuilder {
                 "the optls handshake authenticates only the server, so it cannot use a client key",
             ));
         }
+        settings.diagnostics.start(&mut settings.transport);
         let socket = socket
             .map_or_else(|| socket::register(socket::bind_any()?), Ok)
             .map_err(SetupError::Socket)?;

@@ -7,9 +7,12 @@ use bytes::{Buf, Bytes};
 use firstflight_record::Target;
 use firstflight_session::ErrorKind;
 use tokio::time::{Instant, sleep, timeout, timeout_at};
+use tracing::Instrument;
 
 use super::{Client, dial::Intent};
-use crate::{Cause, Connection, EarlyStatus, Error, Handshake, protocol::status, task::deadline};
+use crate::{
+    Cause, Connection, EarlyStatus, Error, Handshake, protocol::status, task::deadline, telemetry,
+};
 
 /// The most connections that one call tries.
 const MAX_TRIES: usize = 4;
@@ -79,6 +82,13 @@ impl<'a> Call<'a> {
 
     /// Sends the request and waits for the reply. If this is dropped, the request may still run.
     pub async fn send(self) -> Result<Response, Error> {
+        let span = tracing::debug_span!("call", target = %self.target);
+        let result = self.try_all().instrument(span.clone()).await;
+        span.in_scope(|| telemetry::called(&result));
+        result
+    }
+
+    async fn try_all(&self) -> Result<Response, Error> {
         let limit = self.client.0.dialer.settings.max_message;
         if self.request.len() > limit {
             return Err(Error::NotDelivered(Cause::TooLarge(limit)));
@@ -103,6 +113,7 @@ impl<'a> Call<'a> {
             {
                 return Err(error);
             }
+            telemetry::calling_again(&error);
         }
     }
 

@@ -3,6 +3,7 @@
 use std::sync::Arc;
 
 use firstflight_record::{Record, Target};
+use firstflight_session::ClientHandshake;
 
 use super::builder::Settings;
 use crate::{BoxError, Cause, Handshake, tls};
@@ -57,8 +58,10 @@ fn build(
     record: Option<&Record>,
     settings: &Settings,
 ) -> Result<Config, BoxError> {
-    #[allow(unused_imports, reason = "it depends on the features")]
-    use firstflight_session::adapter::client_config;
+    #[allow(unused, reason = "it depends on the features")]
+    fn client_config(settings: &Settings, handshake: impl ClientHandshake) -> quinn::ClientConfig {
+        settings.diagnostics.client_config(Arc::new(handshake))
+    }
 
     let (identity, alpns, env) = (
         settings.identity.as_ref(),
@@ -74,6 +77,7 @@ fn build(
         (Handshake::Noise, ids) => {
             let config = noise_quic::ClientConfig::for_ids(ids, record, identity)?;
             client_config(
+                settings,
                 config
                     .with_alpns(alpns)
                     .with_env(env)
@@ -82,6 +86,7 @@ fn build(
         }
         #[cfg(feature = "optls")]
         (Handshake::Optls, ids) => client_config(
+            settings,
             optls::ClientConfig::new(ids)
                 .with_record(record.cloned())
                 .with_alpns(alpns)
@@ -92,9 +97,15 @@ fn build(
             let config = minimalt::ClientConfig::new(ids)
                 .with_identity(identity.cloned())
                 .with_record(record.cloned());
-            client_config(config.with_alpns(alpns).with_env(env))
+            client_config(settings, config.with_alpns(alpns).with_env(env))
         }
-        (Handshake::Tls, ids) => tls::client(ids, identity, &alpns, &env)?,
+        (Handshake::Tls, ids) => tls::client(
+            ids,
+            identity,
+            &alpns,
+            &env,
+            settings.diagnostics.tls_key_log(),
+        )?,
     };
     Ok(Config::Plain(config, record.cloned()))
 }

@@ -8,12 +8,13 @@ use std::{collections::VecDeque, pin::pin, sync::Arc, time::Duration};
 
 use bloom_quic::{Attempt, Offered};
 use firstflight_record::Target;
-use firstflight_session::{ErrorKind, adapter::ClientAdapter, delivery::Fate};
+use firstflight_session::{ErrorKind, delivery::Fate};
 use quinn::{ConnectError, Connecting, ConnectionError, ConnectionId, ZeroRttAccepted};
 use tokio::{
     task::JoinSet,
     time::{Instant, sleep, sleep_until, timeout, timeout_at},
 };
+use tracing::Instrument;
 
 use super::{Candidate, Dialer, config::Config, peer::Peer, runtime};
 use crate::{
@@ -23,6 +24,7 @@ use crate::{
         early::{Driver, Early},
     },
     task::{Task, deadline, lock},
+    telemetry,
 };
 
 /// How long an address has to itself before the next is tried (RFC 8305, section 5).
@@ -108,8 +110,13 @@ impl Dialer {
             cause: None,
         };
         let handshake = self.settings.handshake;
+        let span = tracing::debug_span!("connect", %target);
         let Some((early, driver)) = race.start_first().await else {
-            return Ok(Connection::settled(handshake, race.run().await?, ()));
+            return Ok(Connection::settled(
+                handshake,
+                race.run().instrument(span).await?,
+                (),
+            ));
         };
 
         let outcome = Arc::new(Outcome::new());
@@ -118,7 +125,9 @@ impl Dialer {
             async move {
                 drop(timeout(intent.hold.unwrap_or(Duration::MAX), early.departure()).await);
                 early.drive(driver);
-                early.settle(race.run().await, &outcome).await;
+                early
+                    .settle(race.run().instrument(span).await, &outcome)
+                    .await;
             }
         });
         Ok(Connection::early(handshake, early, outcome, task))
@@ -238,7 +247,13 @@ impl Race {
                 } else {
                     attempt
                 });
-                (ClientAdapter::new(attempt.clone()).into(), Some(attempt))
+                (
+                    self.dialer
+                        .settings
+                        .diagnostics
+                        .client_config(attempt.clone()),
+                    Some(attempt),
+                )
             }
         };
         match self.dialer.start(peer, config) {
@@ -280,6 +295,7 @@ impl Race {
                 finished = self.running.join_next() => {
                     let Some(Ok((peer, result))) = finished else { break None };
                     let result = result.map_err(Cause::from);
+                    telemetry::dialed(self.dialer.settings.handshake, result.as_ref());
                     self.dialer.learn(&peer, &result);
                     if matches!(&result, Err(Cause::Handshake(error)) if error.kind() == ErrorKind::OutcomeUnknown) {
                         // That is a healthy node's verdict on another's offer.
@@ -291,6 +307,7 @@ impl Race {
                     }
                 }
                 () = &mut expiry => {
+                    telemetry::dialed(self.dialer.settings.handshake, Err(&Cause::TimedOut));
                     failure.get_or_insert(Cause::TimedOut);
                     break None;
                 }

@@ -18,7 +18,7 @@ use super::{
     access::{Access, Callback, ListSource},
     listener::Listener,
 };
-use crate::{SetupError, protocol, socket, task::Task};
+use crate::{SetupError, diagnostics::Diagnostics, protocol, socket, task::Task};
 
 /// The most connections that wait for [`Server::accept`]. Others wait behind them, within their limit.
 const ACCEPT_QUEUE: usize = 64;
@@ -54,6 +54,7 @@ pub struct ServerBuilder {
     callback: Option<Callback>,
     limits: Limits,
     pub(super) transport: Arc<TransportConfig>,
+    pub(super) diagnostics: Diagnostics,
     pub(super) env: Env,
     workers: Arc<dyn Workers>,
 }
@@ -81,6 +82,7 @@ impl ServerBuilder {
                 timeout: protocol::DEFAULT_TIMEOUT,
             },
             transport: Arc::new(protocol::default_transport()),
+            diagnostics: Diagnostics::default(),
             env: Env::default(),
             workers: Arc::new(ThreadPools),
         }
@@ -215,6 +217,21 @@ impl ServerBuilder {
         self
     }
 
+    /// Gives the secrets of every connection to `key_log`, for debugging. It ends their secrecy.
+    ///
+    /// [`KeyLogFile`](crate::KeyLogFile) writes them to the file that `SSLKEYLOGFILE` names.
+    pub fn key_log(mut self, key_log: Arc<dyn crate::KeyLog>) -> Self {
+        self.diagnostics.key_log = Some(key_log);
+        self
+    }
+
+    /// Writes quinn's qlog trace of every connection to `writer`, which should be buffered.
+    #[cfg(feature = "qlog")]
+    pub fn qlog(mut self, writer: impl std::io::Write + Send + Sync + 'static) -> Self {
+        self.diagnostics.qlog = Some(Box::new(writer));
+        self
+    }
+
     /// Replaces the clock and the randomness.
     pub fn env(mut self, env: Env) -> Self {
         self.env = env;
@@ -266,6 +283,7 @@ impl ServerBuilder {
             .chain()
             .check(self.env.clock.wall())
             .map_err(SetupError::invalid)?;
+        self.diagnostics.start(&mut self.transport);
         let address = socket.local_addr().map_err(SetupError::Socket)?;
         let state = match (state, &self.state_parent) {
             (None, Some(parent)) => {

@@ -16,7 +16,12 @@ impl ServerBuilder {
         bloom: &Arc<bloom_quic::ServerConfig>,
     ) -> Result<(Handshakes, Option<Task>), BoxError> {
         let (credential, alpns, env) = (&self.credential, &self.alpns, &self.env);
-        let mut handshakes = Handshakes::new().with_tls(tls::server(credential, alpns, env)?);
+        let mut handshakes = self.diagnostics.handshakes().with_tls(tls::server(
+            credential,
+            alpns,
+            env,
+            self.diagnostics.tls_key_log(),
+        )?);
         let mut sections = None;
 
         // These two use the key for Diffie-Hellman, which a signer that only signs cannot do.

@@ -10,9 +10,13 @@ use tokio::{
     task::JoinSet,
     time::{Instant, sleep, timeout_at},
 };
+use tracing::Instrument;
 
 use super::access::Access;
-use crate::{Connection, EarlyStatus, Handshake, connection::Settled, protocol::Close, task::Task};
+use crate::{
+    Cause, Connection, EarlyStatus, Handshake, connection::Settled, protocol::Close, task::Task,
+    telemetry,
+};
 
 /// From this many handshakes in progress on, a client must first prove its address with a Retry.
 const RETRY_ABOVE: usize = 512;
@@ -41,6 +45,7 @@ impl Listener {
             };
             let Some(incoming) = incoming else { return };
             if handshakes.len() >= RETRY_ABOVE && !incoming.remote_address_validated() {
+                telemetry::sent_retry();
                 drop(incoming.retry());
                 continue;
             }
@@ -49,11 +54,15 @@ impl Listener {
             if handshakes.len() >= MAX_HANDSHAKES
                 || (permit.is_none() && !listener.queue.is_closed())
             {
+                telemetry::turned_away(Close::Busy);
                 listener.acceptor.refuse(incoming);
                 continue;
             }
+            let span = tracing::debug_span!("accept", remote = %incoming.remote_address());
             let (listener, accepting) = (listener.clone(), listener.acceptor.accept(incoming));
-            handshakes.spawn(async move { listener.handshake(accepting.await?, permit).await });
+            handshakes.spawn(
+                async move { listener.handshake(accepting.await?, permit).await }.instrument(span),
+            );
         }
     }
 
@@ -73,13 +82,18 @@ impl Listener {
         {
             true => EarlyStatus::Accepted,
             false => {
-                timeout_at(deadline, established.take()?).await.ok()?;
-                quinn
-                    .close_reason()
-                    .is_none()
-                    .then_some(EarlyStatus::None)?
+                let failure = match timeout_at(deadline, established.take()?).await {
+                    Ok(_) => quinn.close_reason().map(Cause::from),
+                    Err(_) => Some(Cause::TimedOut),
+                };
+                if let Some(cause) = failure {
+                    telemetry::greeted(&quinn, Err(&cause));
+                    return None;
+                }
+                EarlyStatus::None
             }
         };
+        telemetry::greeted(&quinn, Ok(early));
 
         let settled = Settled::new(quinn.clone(), early);
         let result = timeout_at(deadline, self.admit(settled, permit)).await;
@@ -90,6 +104,7 @@ impl Listener {
             quinn.close(0u32.into(), b"the handshake timed out");
         }
         if let Err(close) = result.unwrap_or(Err(Close::Busy)) {
+            telemetry::turned_away(close);
             close.send(&quinn);
         }
         Some(())
@@ -114,13 +129,14 @@ impl Listener {
         let revocation = self.access.revocation(settled.peer).map(|revoked| {
             Task::spawn(async move {
                 revoked.await;
+                telemetry::turned_away(Close::Revoked);
                 Close::Revoked.send(&quinn);
             })
         });
         place.send(Connection::settled(
             handshake,
             settled,
-            (permit, revocation),
+            (permit, revocation, telemetry::Admitted::new()),
         ));
         Ok(())
     }

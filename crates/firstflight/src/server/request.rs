@@ -88,6 +88,7 @@ impl Service {
             Ok(body) => (status::DONE, body),
             Err(refusal) => refusal,
         };
+        crate::telemetry::answered(status);
         let reply = async {
             send.send_all(&mut [vec![status].into(), body]).await?;
             send.acknowledged().await

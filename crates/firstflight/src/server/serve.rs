@@ -4,13 +4,14 @@ use std::{fmt, sync::Arc};
 
 use bytes::Bytes;
 use tokio::{sync::watch, task::JoinSet};
+use tracing::Instrument;
 
 use super::{
     Request, Server, listener,
     request::{Handler, Service},
     stopped,
 };
-use crate::{BoxError, Connection, protocol::Close};
+use crate::{BoxError, Connection, protocol::Close, telemetry};
 
 impl Server {
     /// Answers each [`call`](crate::Client::call) with `handler`, until [`shutdown`](Self::shutdown).
@@ -113,7 +114,8 @@ async fn serve(connection: Connection, service: Arc<Service>, stopping: watch::R
             streams = connection.accept_bi() => {
                 let Ok((send, recv)) = streams else { break };
                 accepted += 1;
-                requests.spawn(service.clone().answer(connection.clone(), send, recv));
+                let span = telemetry::request_span(&connection, recv.id());
+                requests.spawn(service.clone().answer(connection.clone(), send, recv).instrument(span));
             }
         }
     }

@@ -13,6 +13,7 @@ use firstflight_record::{Credential, Id, Identity};
 use firstflight_session::Env;
 use quinn::crypto::rustls::{QuicClientConfig, QuicServerConfig};
 use rustls::{
+    KeyLog,
     client::Resumption,
     crypto::{CryptoProvider, ring},
 };
@@ -37,12 +38,14 @@ pub(crate) fn server(
     credential: &Credential,
     alpns: &[Vec<u8>],
     env: &Env,
+    key_log: Arc<dyn KeyLog>,
 ) -> Result<Arc<QuicServerConfig>, BoxError> {
     let mut config = rustls::ServerConfig::builder_with_provider(provider())
         .with_protocol_versions(&[&rustls::version::TLS13])?
         .with_client_cert_verifier(Arc::new(Verifier::new(&[], env)))
         .with_cert_resolver(Arc::new(Presenter::new(credential.clone())?));
     config.alpn_protocols = alpns.to_vec();
+    config.key_log = key_log;
     Ok(Arc::new(config.try_into()?))
 }
 
@@ -51,6 +54,7 @@ pub(crate) fn client(
     identity: Option<&Identity>,
     alpns: &[Vec<u8>],
     env: &Env,
+    key_log: Arc<dyn KeyLog>,
 ) -> Result<quinn::ClientConfig, BoxError> {
     let builder = rustls::ClientConfig::builder_with_provider(provider())
         .with_protocol_versions(&[&rustls::version::TLS13])?
@@ -63,6 +67,7 @@ pub(crate) fn client(
         None => builder.with_no_client_auth(),
     };
     config.alpn_protocols = alpns.to_vec();
+    config.key_log = key_log;
     // A resumed session would skip the check of a delegation that may have expired since.
     config.resumption = Resumption::disabled();
     Ok(quinn::ClientConfig::new(Arc::new(
