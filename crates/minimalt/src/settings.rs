@@ -2,7 +2,7 @@
 
 use std::{net::SocketAddr, time::Duration};
 
-use firstflight_session::{Env, delivery::NodeId};
+use firstflight_session::{Env, aead::Cipher, delivery::NodeId};
 
 use crate::{
     exchange::KeyLimits,
@@ -26,6 +26,7 @@ const HOUR: Duration = Duration::from_secs(3600);
 #[must_use]
 pub struct Settings {
     pub(crate) env: Env,
+    pub(crate) cipher: Cipher,
     pub(crate) connect_timeout: Duration,
     pub(crate) timeout: Duration,
     pub(crate) liveness_interval: Duration,
@@ -47,6 +48,7 @@ impl Default for Settings {
     fn default() -> Self {
         Self {
             env: Env::default(),
+            cipher: Cipher::preferred(),
             connect_timeout: 10 * SECOND,
             timeout: 60 * SECOND,
             liveness_interval: 30 * SECOND,

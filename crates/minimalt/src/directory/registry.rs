@@ -73,7 +73,7 @@ impl Entry {
 
 impl Registry {
     /// Keeps the records of the names whose ids stay the same.
-    pub(super) fn set_names(&mut self, names: &Names) {
+    pub(crate) fn set_names(&mut self, names: &Names) {
         let mut old = mem::take(&mut self.entries);
         self.entries.extend(names.iter().map(|(name, id)| {
             let kept = old.remove(name).filter(|entry| entry.id == id);
@@ -147,6 +147,11 @@ impl Registry {
             None => Record::inspect(bytes).map_err(|_| Refusal::BadRecord)?,
         };
         entry.offer(now, record)
+    }
+
+    #[cfg(test)]
+    pub(crate) fn entries(&self) -> usize {
+        self.entries.len() + self.waiting.len()
     }
 
     pub(crate) fn has_fetch(&self) -> bool {

@@ -39,6 +39,8 @@ mod load;
 mod responder;
 mod services;
 mod table;
+#[cfg(test)]
+mod tests;
 
 use std::{net::SocketAddr, sync::Arc, time::Duration};
 

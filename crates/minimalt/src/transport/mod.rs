@@ -273,9 +273,17 @@ impl Transport {
     pub(crate) fn lost_packets(&self) -> u64 {
         self.recovery.lost_packets
     }
+}
 
-    #[cfg(test)]
+#[cfg(test)]
+impl Transport {
+    /// The next sequence number, as it goes on the wire.
+    pub(crate) fn next_number(&self) -> u32 {
+        self.recovery.peek_number() as u32
+    }
+
+    /// Whether both the sequence number and the stream's offset have wrapped on the wire.
     pub(crate) fn has_wrapped(&self) -> bool {
-        self.recovery.has_wrapped()
+        self.recovery.peek_number() >= 2 << 32 && self.outgoing.first_unsent() >= 1 << 32
     }
 }

@@ -309,9 +309,8 @@ impl Recovery {
         self.sent.shrink_to_fit();
     }
 
-    /// Whether the 32-bit sequence number on the wire has wrapped.
     #[cfg(test)]
-    pub(super) fn has_wrapped(&self) -> bool {
-        self.next >> 32 > self.first >> 32
+    pub(super) fn peek_number(&self) -> u64 {
+        self.next
     }
 }

@@ -7,7 +7,6 @@ use std::{
 
 use firstflight_session::{
     Side,
-    aead::Cipher,
     x25519::{LowOrder, PublicKey},
 };
 
@@ -74,7 +73,7 @@ impl Caller {
         let pair = KeyPair::generate(&*cx.env().random);
         let secret = pair.initiate(Carrier::Tunnel, server, share)?;
         let epoch = Epoch::initiate(
-            Cipher::preferred(),
+            cx.settings().cipher,
             Tid::random(cx.env()),
             pair.share(),
             secret,

@@ -243,11 +243,6 @@ impl Epoch {
     pub(super) fn shrink(&mut self) {
         self.keys = None;
     }
-
-    #[cfg(test)]
-    pub(crate) fn secret(&self) -> &Secret {
-        &self.secret
-    }
 }
 
 fn mix(seed: Secret, shared: Option<Secret>) -> Secret {
@@ -271,4 +266,72 @@ fn open<'a>(key: &Key, header: &Header, packet: &'a mut [u8]) -> Option<Body<'a>
 fn open_first<'a>(key: &Key, header: &Header, packet: &'a mut [u8]) -> Option<Body<'a>> {
     let body = open(key, header, packet)?;
     (Some(body.extras.next_tid?.share) == header.share).then_some(body)
+}
+
+#[cfg(test)]
+impl Epoch {
+    pub(crate) fn secret(&self) -> &Secret {
+        &self.secret
+    }
+
+    pub(crate) fn set_sealed(&mut self, packets: u64) {
+        self.sealed = packets;
+    }
+
+    /// The next packet, with any plaintext.
+    pub(crate) fn seal_plaintext(&mut self, plaintext: &[u8]) -> Vec<u8> {
+        let (header, mut packet) = (self.header().0, Vec::new());
+        header.encode(&mut packet);
+        packet.extend(plaintext);
+        self.seal(&header, 0, &mut packet);
+        packet
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    const CIPHER: Cipher = Cipher::Aes128Gcm;
+    const SHARE: PublicKey = PublicKey([1; 32]);
+
+    /// A first packet whose `nextTid` names `inner`.
+    fn first_packet(seed: &Secret, inner: PublicKey) -> (Header, Vec<u8>) {
+        let mut client = Epoch::initiate(
+            CIPHER,
+            1.into(),
+            SHARE,
+            seed.clone(),
+            None,
+            &firstflight_testkit::env(1),
+        );
+        let plaintext = [&[0; 8][..], &[16], inner.as_bytes(), &[0; 33]].concat();
+        (client.header().0, client.seal_plaintext(&plaintext))
+    }
+
+    #[test]
+    fn the_share_inside_must_be_the_one_outside() {
+        let seed = Secret::new([2; 32]);
+        for (inner, opens) in [(SHARE, true), (PublicKey([3; 32]), false)] {
+            let (header, mut packet) = first_packet(&seed, inner);
+            assert_eq!(
+                FirstPacket::open(CIPHER, &seed, &header, &mut packet).is_some(),
+                opens
+            );
+        }
+    }
+
+    #[test]
+    fn a_replayed_first_packet_is_answered_under_another_key() {
+        let (seed, env) = (Secret::new([2; 32]), firstflight_testkit::env(2));
+        let [first, second] = [(); 2].map(|()| {
+            let (header, mut packet) = first_packet(&seed, SHARE);
+            let (mut server, _) = FirstPacket::open(CIPHER, &seed, &header, &mut packet)
+                .unwrap()
+                .accept(seed.clone(), None, &env);
+            server.nonce = 0;
+            server.seal_plaintext(&[0; 16])[48..64].to_vec()
+        });
+        assert_ne!(first, second);
+    }
 }

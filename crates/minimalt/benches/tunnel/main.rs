@@ -1,0 +1,148 @@
+//! The paper's tables 2 and 3, beside X25519, quinn with rustls, and TCP. Then the handshake under quinn.
+//!
+//! Everything is counted in CPU time. An argument picks the tables whose titles contain it.
+
+mod protocol;
+mod sockets;
+#[path = "../support/mod.rs"]
+mod support;
+
+use std::time::Duration;
+
+use firstflight_record::Identity;
+use firstflight_session::{Limits, SystemRandom, x25519::SecretKey};
+use firstflight_testkit::{
+    Setup,
+    bench::{self, Table},
+    tls,
+};
+use minimalt::{ClientConfig, ServerConfig};
+
+const BUDGET: Duration = Duration::from_secs(4);
+/// The connections that are under way at a time.
+const BATCH: usize = 128;
+
+/// Who makes the connections of a row.
+#[derive(Clone, Copy)]
+enum Users {
+    Anonymous,
+    /// One user, whose exchange the server has cached.
+    Returning,
+    /// Another user each time, as in the paper.
+    New,
+}
+
+impl Users {
+    fn next(self, returning: &Identity) -> Option<Identity> {
+        match self {
+            Self::Anonymous => None,
+            Self::Returning => Some(returning.clone()),
+            Self::New => Some(Identity::generate()),
+        }
+    }
+}
+
+fn x25519() -> impl FnMut() -> [f64; 1] {
+    let (key, peer) = (
+        SecretKey::generate(&SystemRandom),
+        SecretKey::generate(&SystemRandom).public_key(),
+    );
+    move || {
+        [BATCH as f64 * 1e6
+            / bench::micros(|| (0..BATCH).filter(|_| key.agree(&peer).is_ok()).count())]
+    }
+}
+
+fn table_2<C: FnMut() -> [f64; 1] + 'static>(title: &str, row: fn(bool, Users) -> C) -> String {
+    let mut table = Table::new(title, ["per server CPU second"]).row("X25519", x25519());
+    for (tunnels, many) in [("one tunnel", false), ("many tunnels", true)] {
+        for (name, users) in [
+            ("anonymous", Users::Anonymous),
+            ("cached user", Users::Returning),
+            ("new users", Users::New),
+        ] {
+            table = table
+                .row(format!("{tunnels}, {name}"), row(many, users))
+                .against("X25519");
+        }
+    }
+    table.run(BUDGET).to_string()
+}
+
+fn table_3(title: &str) -> String {
+    let table = Table::new(title, bench::BULK_COLUMNS).row(
+        "quinn with rustls",
+        bench::bulk(tls::setup(tls::Mode::ServerOnly)),
+    );
+    table
+        .row("minimalt", protocol::bulk())
+        .against("quinn with rustls")
+        .run(BUDGET)
+        .to_string()
+}
+
+fn table_3_with_sockets(title: &str) -> String {
+    Table::new(title, ["MB per CPU second"])
+        .row("plain TCP", sockets::bulk_over_tcp())
+        .row("quinn with rustls", sockets::bulk_over_quinn())
+        .row("minimalt", sockets::bulk())
+        .against("quinn with rustls")
+        .against("plain TCP")
+        .run(BUDGET)
+        .to_string()
+}
+
+fn handshakes(title: &str) -> String {
+    let setup = |user: Option<Identity>, early: bool| {
+        let identity = Identity::generate();
+        let mut client = ClientConfig::new(&[identity.id()]).with_identity(user);
+        let server = ServerConfig::new(identity)
+            .unwrap()
+            .with_early_data_not_forward_secret();
+        if early {
+            client = client
+                .with_record(server.record(&[], Limits::default()).unwrap())
+                .with_early_data_not_forward_secret();
+        }
+        bench::request(Setup::new(client, server))
+    };
+    Table::new(title, bench::HANDSHAKE_COLUMNS)
+        .row("TLS", bench::request(tls::setup(tls::Mode::ServerOnly)))
+        .row("mutual TLS", bench::request(tls::setup(tls::Mode::Mutual)))
+        .row(
+            "resumed TLS, early data",
+            bench::request(tls::setup(tls::Mode::Resumed)),
+        )
+        .row("minimalt", setup(None, false))
+        .against("TLS")
+        .row(
+            "minimalt, cached user",
+            setup(Some(Identity::generate()), false),
+        )
+        .against("mutual TLS")
+        .row("minimalt, early data", setup(None, true))
+        .against("resumed TLS, early data")
+        .run(BUDGET)
+        .to_string()
+}
+
+fn main() {
+    let filter = std::env::args()
+        .skip(1)
+        .find(|argument| !argument.starts_with('-'))
+        .unwrap_or_default();
+    let print = |title: &str, table: fn(&str) -> String| {
+        if title.contains(&filter) {
+            println!("{}", table(title));
+        }
+    };
+    print("Table 2, connections, protocol alone", |title| {
+        table_2(title, protocol::connections)
+    });
+    print("Table 2, connections, over loopback", |title| {
+        table_2(title, sockets::connections)
+    });
+    print("Table 3, bulk, protocol alone", table_3);
+    print("Table 3, bulk, over loopback", table_3_with_sockets);
+    print("Handshake and request under quinn", handshakes);
+}
