@@ -113,6 +113,11 @@ impl Params {
     pub const fn secret_key_bytes(&self) -> usize {
         self.slots().saturating_mul(SLOT_LEN)
     }
+
+    /// The length of an encoded public key.
+    pub fn public_key_bytes(&self) -> usize {
+        crate::public_key::encoded_len(self.shape.hashes)
+    }
 }
 
 /// The least `s` for which `(1 − (1 − 1/s)^n)^k ≤ p`.

@@ -110,7 +110,7 @@ impl PublicKey {
     }
 }
 
-fn encoded_len(hashes: usize) -> usize {
+pub(crate) fn encoded_len(hashes: usize) -> usize {
     HEADER_LEN + 48 + gt::LEN + 96 * (hashes + 2)
 }
 

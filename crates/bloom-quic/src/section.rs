@@ -25,6 +25,14 @@ pub(crate) struct Section<'a> {
 }
 
 impl<'a> Section<'a> {
+    pub(crate) fn max_len(params: bloom_kem::Params, post_quantum: bool) -> usize {
+        let framing = 8 + 1;
+        framing
+            + params.public_key_bytes()
+            + 32
+            + usize::from(post_quantum) * post_quantum::PUBLIC_KEY_LEN
+    }
+
     pub(crate) fn encode(&self) -> Vec<u8> {
         let mut out = Vec::new();
         out.put_vector(self.kem);

@@ -41,7 +41,9 @@ impl From<Error> for io::Error {
             Some(Cause::Refused | Cause::Revoked) => io::ErrorKind::PermissionDenied,
             Some(Cause::Stopped(_) | Cause::Finished) => io::ErrorKind::BrokenPipe,
             Some(Cause::Reset(_) | Cause::Restarted) => io::ErrorKind::ConnectionReset,
-            Some(Cause::Closed(_) | Cause::ShuttingDown) => io::ErrorKind::ConnectionAborted,
+            Some(Cause::Closed(_) | Cause::ShuttingDown | Cause::Idle) => {
+                io::ErrorKind::ConnectionAborted
+            }
             _ => io::ErrorKind::Other,
         };
         Self::new(kind, error)
@@ -64,6 +66,9 @@ pub enum Cause {
     /// The server is stopping.
     #[error("the server is shutting down")]
     ShuttingDown,
+    /// The server closed a connection that had brought no request for a long time.
+    #[error("the server closed the connection because it was idle")]
+    Idle,
     /// The server is at one of its limits.
     #[error("the server is too busy")]
     Busy,

@@ -8,7 +8,7 @@ use std::time::Duration;
 use firstflight_session::{ErrorKind, HandshakeError};
 use quinn::{ConnectionError, StreamId, TransportConfig, TransportErrorCode, VarInt};
 
-use crate::{Cause, Error};
+use crate::{Cause, Error, SetupError};
 
 /// The ALPN of calls. It carries the version of this framing.
 pub const ALPN: &[u8] = b"firstflight/1";
@@ -38,12 +38,15 @@ pub(crate) enum Close {
     Revoked,
     /// Only the first so many bidirectional streams did. The reason holds the count, in 8 bytes.
     ShuttingDown(Option<u64>),
+    /// The same, when the connection has long brought no request.
+    Idle(u64),
 }
 
 const REFUSED: u64 = 1 << 32;
 const REVOKED: u64 = REFUSED + 1;
 const SHUTTING_DOWN: u64 = REFUSED + 2;
 const BUSY: u64 = REFUSED + 3;
+const IDLE: u64 = REFUSED + 4;
 
 impl Close {
     pub(crate) fn parts(self) -> (VarInt, Vec<u8>) {
@@ -52,6 +55,7 @@ impl Close {
             Self::Busy => (BUSY, None),
             Self::Revoked => (REVOKED, None),
             Self::ShuttingDown(count) => (SHUTTING_DOWN, count),
+            Self::Idle(count) => (IDLE, Some(count)),
         };
         let code = VarInt::from_u64(code).expect("the codes are small");
         (
@@ -70,13 +74,13 @@ impl Close {
         let ConnectionError::ApplicationClosed(close) = error else {
             return None;
         };
+        let count = close.reason[..].try_into().ok().map(u64::from_be_bytes);
         match close.error_code.into_inner() {
             REFUSED => Some(Self::Refused),
             BUSY => Some(Self::Busy),
             REVOKED => Some(Self::Revoked),
-            SHUTTING_DOWN => Some(Self::ShuttingDown(
-                close.reason[..].try_into().ok().map(u64::from_be_bytes),
-            )),
+            SHUTTING_DOWN => Some(Self::ShuttingDown(count)),
+            IDLE => count.map(Self::Idle),
             _ => None,
         }
     }
@@ -93,6 +97,7 @@ impl From<ConnectionError> for Cause {
             (Some(Close::Busy), ..) => Self::Busy,
             (Some(Close::Revoked), ..) => Self::Revoked,
             (Some(Close::ShuttingDown(_)), ..) => Self::ShuttingDown,
+            (Some(Close::Idle(_)), ..) => Self::Idle,
             (_, Some(error), _) if error.kind() == ErrorKind::ClientRefused => Self::Refused,
             (_, Some(error), _) => Self::Handshake(error),
             (.., ConnectionError::TimedOut) => Self::TimedOut,
@@ -116,13 +121,23 @@ impl From<ConnectionError> for Cause {
 pub(crate) fn lost(error: ConnectionError, stream: StreamId) -> Error {
     let is_unseen = match Close::read(&error) {
         Some(Close::Refused | Close::Busy) => true,
-        Some(Close::ShuttingDown(Some(count))) => stream.index() >= count,
+        Some(Close::ShuttingDown(Some(count)) | Close::Idle(count)) => stream.index() >= count,
         _ => false,
     };
     if is_unseen {
         Error::NotDelivered(error.into())
     } else {
         Error::OutcomeUnknown(error.into())
+    }
+}
+
+/// Checks `alpns` against what every handshake, and a record, can carry.
+pub(crate) fn check_alpns(alpns: &[Vec<u8>]) -> Result<(), SetupError> {
+    match alpns.len() <= 32 && alpns.iter().all(|alpn| (1..=255).contains(&alpn.len())) {
+        true => Ok(()),
+        false => Err(SetupError::invalid(
+            "there can be at most 32 ALPN protocols, each of 1 to 255 bytes",
+        )),
     }
 }
 

@@ -156,6 +156,8 @@ pub(crate) fn turned_away(close: Close) {
         Close::Revoked => "revoked",
         Close::Busy => "busy",
         Close::ShuttingDown(_) => "shutting_down",
+        // It was admitted, and no request of its was turned away.
+        Close::Idle(_) => return,
     };
     counter!("firstflight_refusals_total", "reason" => reason).increment(1);
 }
@@ -203,6 +205,7 @@ fn name(cause: &Cause) -> &'static str {
         },
         Cause::Refused | Cause::Revoked => "refused",
         Cause::ShuttingDown => "shutting_down",
+        Cause::Idle => "closed",
         Cause::Busy => "busy",
         Cause::Restarted => "restarted",
         Cause::TimedOut => "timed_out",

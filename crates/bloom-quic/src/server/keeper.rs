@@ -3,6 +3,7 @@
 //! A key is live before any record names it, and is erased once its records have expired.
 
 use std::{
+    collections::BTreeMap,
     sync::{
         Arc,
         atomic::{AtomicBool, Ordering},
@@ -11,11 +12,11 @@ use std::{
 };
 
 use bloom_kem::Params;
-use firstflight_record::Record;
+use firstflight_record::{Record, RecordError};
 use firstflight_session::Version;
 
 use super::{ServerConfig, key::Key};
-use crate::{Priority, VERSION, Workers, lock};
+use crate::{Priority, VERSION, Workers, lock, section::Section};
 
 /// How often ages are checked.
 const TICK: Duration = Duration::from_secs(2);
@@ -76,6 +77,14 @@ impl ServerConfig {
         if previous != Some(section) {
             self.issue_record();
         }
+    }
+
+    /// Checks that the settings fit in a record. If they do not, the node will never have one.
+    pub fn check_record(&self) -> Result<(), RecordError> {
+        let blank = vec![0; Section::max_len(self.keys.params, self.post_quantum)];
+        let own = Some(&blank).filter(|_| self.early_data);
+        self.sign_record(0, self.keys.lifetime, &lock(&self.sections), own)
+            .map(drop)
     }
 
     /// Called after each puncture.
@@ -157,20 +166,9 @@ impl ServerConfig {
             self.records.borrow().as_ref().map_or(0, Record::serial),
             now,
         );
-        let mut builder = Record::builder(
-            self.node,
-            serial,
-            now - BACKDATING,
-            now + self.keys.lifetime.saturating_sub(age),
-        )
-        .addresses(self.addresses.iter().copied())
-        .alpns(&self.alpns)
-        .limits(self.limits);
-        let own = key.as_ref().map(|key| (&VERSION, &key.section));
-        for (&kind, section) in sections.iter().chain(own) {
-            builder = builder.section(kind, section.clone());
-        }
-        match builder.sign(&self.credential) {
+        let own = key.as_ref().map(|key| &key.section);
+        let lifetime = self.keys.lifetime.saturating_sub(age);
+        match self.sign_record(serial, lifetime, &sections, own) {
             Ok(record) => {
                 lock(&self.vault).record = Some((record.clone(), key.map(|key| key.id)));
                 self.records.send_replace(Some(record));
@@ -180,5 +178,23 @@ impl ServerConfig {
                 lock(&self.vault).record = None;
             }
         }
+    }
+
+    fn sign_record(
+        &self,
+        serial: u64,
+        lifetime: Duration,
+        sections: &BTreeMap<Version, Vec<u8>>,
+        own: Option<&Vec<u8>>,
+    ) -> Result<Record, RecordError> {
+        let now = self.env.clock.wall();
+        let mut builder = Record::builder(self.node, serial, now - BACKDATING, now + lifetime)
+            .addresses(self.addresses.iter().copied())
+            .alpns(&self.alpns)
+            .limits(self.limits);
+        for (&kind, section) in sections.iter().chain(own.map(|own| (&VERSION, own))) {
+            builder = builder.section(kind, section.clone());
+        }
+        builder.sign(&self.credential)
     }
 }

@@ -24,7 +24,7 @@ const MAX_KEYS: usize = 8;
 #[derive(Clone, Copy, Debug)]
 pub struct KeyPolicy {
     /// The parameters of every key, or of the first if the size adapts.
-    params: Params,
+    pub(super) params: Params,
     is_fixed: bool,
     memory: usize,
     pub(super) lifetime: Duration,

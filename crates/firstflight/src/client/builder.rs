@@ -206,6 +206,7 @@ impl ClientBuilder {
             peers,
             socket,
         } = self;
+        protocol::check_alpns(&settings.alpns)?;
         if settings.post_quantum && settings.handshake != Handshake::Bloom {
             return Err(SetupError::invalid(
                 "only the bloom handshake has post-quantum keys",

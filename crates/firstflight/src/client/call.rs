@@ -89,10 +89,7 @@ impl<'a> Call<'a> {
     }
 
     async fn try_all(&self) -> Result<Response, Error> {
-        let limit = self.client.0.dialer.settings.max_message;
-        if self.request.len() > limit {
-            return Err(Error::NotDelivered(Cause::TooLarge(limit)));
-        }
+        self.client.check_size(&self.request)?;
         let deadline = deadline(self.timeout);
         let (mut tries, mut may_have_run, mut elsewhere) = (0, false, false);
         loop {
@@ -132,6 +129,7 @@ impl<'a> Call<'a> {
         )
         .await;
         let connection = connection.map_err(|_| Error::NotDelivered(Cause::TimedOut))??;
+        let is_early = connection.get().is_none();
         let result = tokio::select! {
             biased;
             result = self.exchange(&connection, deadline) => result,
@@ -146,7 +144,14 @@ impl<'a> Call<'a> {
             shared.pool.remove(self.target, &connection);
             shared.dialer.avoid(self.target, &connection);
         }
-        result
+        // A refusal speaks only of the copy that was sent again.
+        let is_in_doubt = self.is_idempotent
+            && is_early
+            && connection.get().is_some_and(|settled| settled.is_in_doubt);
+        match result {
+            Err(Error::NotDelivered(cause)) if is_in_doubt => Err(Error::OutcomeUnknown(cause)),
+            result => result,
+        }
     }
 
     async fn exchange(
@@ -223,7 +228,11 @@ fn printable(text: &[u8]) -> String {
 /// Whether another connection might do better.
 fn may_pass(cause: &Cause) -> bool {
     match cause {
-        Cause::ShuttingDown | Cause::Restarted | Cause::TimedOut | Cause::Closed(_) => true,
+        Cause::ShuttingDown
+        | Cause::Idle
+        | Cause::Restarted
+        | Cause::TimedOut
+        | Cause::Closed(_) => true,
         Cause::Handshake(error) => matches!(
             error.kind(),
             ErrorKind::OutcomeUnknown | ErrorKind::Internal

@@ -327,18 +327,19 @@ impl Race {
             .iter()
             .take_while(|peer| !is_winner(peer))
             .for_each(|peer| peer.set_healthy(false, settings));
-        if let Some((peer, settled)) = winner {
+        let is_declined = |attempt: &Arc<Attempt>| attempt.fate() == Some(Fate::NotDelivered);
+        let may_have_run =
+            (self.offer.as_ref()).is_some_and(|(_, attempts)| !attempts.iter().any(is_declined));
+        if let Some((peer, mut settled)) = winner {
             peer.set_healthy(true, settings);
+            settled.is_in_doubt = may_have_run && settled.early == EarlyStatus::Resent;
             return Ok(settled);
         }
         let nowhere = || Cause::Resolve(Arc::new(std::io::Error::other("it has no address")));
         let cause = failure.or(self.cause).unwrap_or_else(nowhere);
-        let is_declined = |attempt: &Arc<Attempt>| attempt.fate() == Some(Fate::NotDelivered);
-        Err(match self.offer {
-            Some((_, attempts)) if !attempts.iter().any(is_declined) => {
-                Error::OutcomeUnknown(cause)
-            }
-            _ => Error::NotDelivered(cause),
+        Err(match may_have_run {
+            true => Error::OutcomeUnknown(cause),
+            false => Error::NotDelivered(cause),
         })
     }
 }

@@ -25,7 +25,7 @@ pub use resolve::{Candidate, Resolve, Resolving, SystemResolver};
 use tokio::task::JoinSet;
 
 use self::{builder::Settings, dial::Intent, peer::Peers, pool::Pool};
-use crate::{Connection, Error, SetupError, socket, task::lock};
+use crate::{Cause, Connection, Error, SetupError, socket, task::lock};
 
 /// Makes calls and connections, to any number of servers. Clones share everything.
 ///
@@ -62,7 +62,9 @@ impl Client {
     ///
     /// The handler runs at most once. The error says whether it may have.
     pub async fn call(&self, target: &Target, request: impl AsRef<[u8]>) -> Result<Bytes, Error> {
-        let request = Bytes::copy_from_slice(request.as_ref());
+        let request = request.as_ref();
+        self.check_size(request)?;
+        let request = Bytes::copy_from_slice(request);
         self.request(target, request)
             .send()
             .await
@@ -125,6 +127,14 @@ impl Client {
         let mut saving = std::mem::take(&mut *lock(&self.0.dialer.saving));
         while saving.join_next().await.is_some() {}
         pool::flush(pooled).await;
+    }
+
+    fn check_size(&self, request: &[u8]) -> Result<(), Error> {
+        let limit = self.0.dialer.settings.max_message;
+        match request.len() > limit {
+            true => Err(Error::NotDelivered(Cause::TooLarge(limit))),
+            false => Ok(()),
+        }
     }
 }
 

@@ -67,6 +67,8 @@ pub(crate) struct Settled {
     pub(crate) quinn: quinn::Connection,
     pub(crate) early: EarlyStatus,
     pub(crate) peer: Option<Id>,
+    /// The early data was idempotent, and is sent again though it may have been delivered.
+    pub(crate) is_in_doubt: bool,
 }
 
 impl Settled {
@@ -82,7 +84,12 @@ impl Settled {
                     tls::chain_of(leaf, rest).ok().map(|chain| chain.id())
                 }
             });
-        Self { quinn, early, peer }
+        Self {
+            quinn,
+            early,
+            peer,
+            is_in_doubt: false,
+        }
     }
 }
 
@@ -274,6 +281,11 @@ impl Connection {
 
     pub(crate) fn is(&self, other: &Self) -> bool {
         Arc::ptr_eq(&self.0, &other.0)
+    }
+
+    /// Whether there is another handle to it, or a stream.
+    pub(crate) fn is_shared(&self) -> bool {
+        Arc::strong_count(&self.0) > 1
     }
 
     pub(crate) fn is_closed(&self) -> bool {

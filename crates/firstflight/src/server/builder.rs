@@ -1,10 +1,16 @@
 //! A server's settings, and its assembly.
 
-use std::{fmt, io, net::SocketAddr, path::PathBuf, sync::Arc, time::Duration};
+use std::{
+    fmt, io,
+    net::SocketAddr,
+    path::PathBuf,
+    sync::Arc,
+    time::{Duration, SystemTime},
+};
 
 use bloom_quic::{Acceptor, Admission, KeyPolicy, ThreadPools, Workers};
 use firstflight_record::{AllowList, Credential, Id, StateDir};
-use firstflight_session::{Env, RatchetPolicy, Secret};
+use firstflight_session::{Clock, Env, RatchetPolicy, Secret};
 use quinn::{AsyncUdpSocket, EndpointConfig, TransportConfig};
 use quinn_proto::HashedConnectionIdGenerator;
 use tokio::{
@@ -283,6 +289,7 @@ impl ServerBuilder {
             .chain()
             .check(self.env.clock.wall())
             .map_err(SetupError::invalid)?;
+        protocol::check_alpns(&self.alpns)?;
         self.diagnostics.start(&mut self.transport);
         let address = socket.local_addr().map_err(SetupError::Socket)?;
         let state = match (state, &self.state_parent) {
@@ -299,10 +306,18 @@ impl ServerBuilder {
         );
         let bloom = Arc::new(self.bloom(address, state));
 
+        // A task may outlive a failed start, and must not keep the state directory locked.
+        let unlock = |_: &SetupError| bloom.close();
+
         let (others, sections) = self.other_handshakes(&bloom).map_err(SetupError::invalid)?;
+        bloom
+            .check_record()
+            .map_err(|error| SetupError::invalid(format!("cannot issue a record: {error}")))
+            .inspect_err(unlock)?;
         let tune = |endpoint: &mut EndpointConfig, server: &mut quinn::ServerConfig| {
             enable_resets(endpoint, &reset).rng_seed(Some(self.env.random_bytes()));
             server.transport_config(self.transport.clone());
+            server.time_source(Arc::new(TokenClock(self.env.clock.clone())));
             server
                 .max_incoming(MAX_INCOMING)
                 .incoming_buffer_size(64 << 10)
@@ -316,7 +331,7 @@ impl ServerBuilder {
             self.admission,
             tune,
         );
-        let (endpoint, acceptor) = listening.map_err(SetupError::Socket)?;
+        let (endpoint, acceptor) = listening.map_err(SetupError::Socket).inspect_err(unlock)?;
 
         let (queue, accepted) = mpsc::channel(ACCEPT_QUEUE);
         let connections = Arc::new(Semaphore::new(self.limits.connections as usize));
@@ -343,7 +358,7 @@ impl ServerBuilder {
             limits: self.limits,
             accepted: Mutex::new(accepted),
             connections,
-            stopping: watch::Sender::new(false),
+            stopping: Arc::default(),
             _tasks: tasks,
         }));
         // Handshakes are answered meanwhile. This is so that the first client is given a record too.
@@ -351,6 +366,16 @@ impl ServerBuilder {
             drop(timeout(FIRST_RECORD, server.record()).await);
         }
         Ok(server)
+    }
+}
+
+/// Dates Retry tokens. Only this process can read them, so they need no time of day, whose jumps would
+/// void them or keep them alive.
+struct TokenClock(Arc<dyn Clock>);
+
+impl quinn::TimeSource for TokenClock {
+    fn now(&self) -> SystemTime {
+        SystemTime::UNIX_EPOCH + self.0.monotonic()
     }
 }
 

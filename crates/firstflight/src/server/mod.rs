@@ -1,6 +1,7 @@
 //! The server: one port for every handshake, and the connections that pass authorisation.
 
 mod access;
+mod budget;
 mod builder;
 mod handshakes;
 mod listener;
@@ -20,7 +21,7 @@ use quinn::Endpoint;
 pub use request::Request;
 pub use serve::Responder;
 use tokio::{
-    sync::{Mutex, Semaphore, mpsc, watch},
+    sync::{Mutex, Semaphore, SetOnce, mpsc, watch},
     time::timeout,
 };
 
@@ -43,7 +44,8 @@ struct Shared {
     accepted: Mutex<mpsc::Receiver<Connection>>,
     /// A permit for each connection, from its first packet until its last handle is dropped.
     connections: Arc<Semaphore>,
-    stopping: watch::Sender<bool>,
+    /// A `watch` would wake its tasks in a random order, and no seed could repeat a run.
+    stopping: Arc<SetOnce<()>>,
     _tasks: Vec<Task>,
 }
 
@@ -97,7 +99,7 @@ impl Server {
     pub async fn accept(&self) -> Option<Connection> {
         tokio::select! {
             biased;
-            () = stopped(self.0.stopping.subscribe()) => None,
+            _ = self.0.stopping.wait() => None,
             connection = async { self.0.accepted.lock().await.recv().await } => connection,
         }
     }
@@ -108,7 +110,7 @@ impl Server {
     /// were not delivered. Connections from [`accept`](Self::accept) get the same time to be dropped.
     pub async fn shutdown(&self) {
         let shared = &self.0;
-        shared.stopping.send_replace(true);
+        let _ = shared.stopping.set(());
         let drained = async {
             let mut accepted = shared.accepted.lock().await;
             accepted.close();
@@ -127,10 +129,6 @@ impl Server {
         shared.close();
         drop(timeout(FAREWELL, shared.endpoint.wait_idle()).await);
     }
-}
-
-async fn stopped(mut stopping: watch::Receiver<bool>) {
-    drop(stopping.wait_for(|stopping| *stopping).await);
 }
 
 impl Shared {

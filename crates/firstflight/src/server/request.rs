@@ -3,6 +3,7 @@
 
 use std::{
     future::poll_fn,
+    net::IpAddr,
     panic::{AssertUnwindSafe, catch_unwind},
     pin::Pin,
     sync::Arc,
@@ -17,12 +18,13 @@ use tokio::{
     time::{Instant, timeout_at},
 };
 
-use super::builder::Limits;
+use super::{
+    budget::{Budget, Lease},
+    builder::Limits,
+};
 use crate::{BoxError, Connection, RecvStream, SendStream, protocol::status};
 
-/// A message up to this size is never refused for lack of memory. quinn's windows bound those.
-const SMALL: usize = 16 << 10;
-/// All larger messages together may fill this many of the largest size.
+/// All messages together may fill this many of the largest size.
 const LARGE_MESSAGES: usize = 16;
 /// How long a reply that says "timed out" has to leave.
 const LAST_WORD: Duration = Duration::from_millis(200);
@@ -48,8 +50,7 @@ pub(super) struct Service {
     handler: Handler,
     limits: Limits,
     running: Semaphore,
-    /// A permit for every [`SMALL`] bytes of the messages in memory, beyond the first of each.
-    memory: Semaphore,
+    memory: Budget,
 }
 
 /// A status and what follows it.
@@ -65,14 +66,12 @@ fn failed(message: impl ToString) -> Refusal {
 
 impl Service {
     pub(super) fn new(handler: Handler, limits: Limits) -> Self {
-        let memory = (limits.message.max(16 << 20) / SMALL)
-            .saturating_mul(LARGE_MESSAGES)
-            .min(Semaphore::MAX_PERMITS);
+        let memory = limits.message.max(16 << 20).saturating_mul(LARGE_MESSAGES);
         Self {
             handler,
             limits,
             running: Semaphore::new(limits.requests as usize),
-            memory: Semaphore::new(memory),
+            memory: Budget::new(memory),
         }
     }
 
@@ -83,7 +82,7 @@ impl Service {
         recv: RecvStream,
     ) {
         let deadline = crate::task::deadline(self.limits.timeout);
-        let mut memory = Vec::new();
+        let mut memory = self.memory.lease();
         let (status, body) = match self.run(connection, recv, &mut memory, deadline).await {
             Ok(body) => (status::DONE, body),
             Err(refusal) => refusal,
@@ -93,74 +92,95 @@ impl Service {
             send.send_all(&mut [vec![status].into(), body]).await?;
             send.acknowledged().await
         };
-        if timeout_at(deadline + LAST_WORD, reply).await.is_err() {
+        let sent = timeout_at(deadline + LAST_WORD, memory.unless_revoked(reply));
+        if !matches!(sent.await, Ok(Some(_))) {
             send.reset(0);
         }
     }
 
-    async fn run<'a>(
-        &'a self,
+    async fn run(
+        &self,
         connection: Connection,
         recv: RecvStream,
-        memory: &mut Vec<SemaphorePermit<'a>>,
+        memory: &mut Lease<'_>,
         deadline: Instant,
     ) -> Result<Bytes, Refusal> {
         let early = recv.is_early();
-        let admission = async {
-            Ok((
-                self.read(recv, memory).await?,
-                self.running.acquire().await.map_err(|_| BUSY)?,
-            ))
-        };
-        let (body, _running) = timeout_at(deadline, admission).await.unwrap_or(Err(BUSY))?;
+        let body = timeout_at(deadline, self.read(&connection, recv, memory));
+        let body = body.await.unwrap_or(Err(BUSY))?;
+        let _running = self.turn(memory, deadline).await.ok_or(BUSY)?;
 
+        memory.set_pinned(true).ok_or(BUSY)?;
         let reply = (self.handler)(Request {
             body,
             peer: connection.peer(),
             early,
-            connection,
+            connection: connection.clone(),
         });
-        let reply = timeout_at(deadline, guarded(reply))
-            .await
-            .map_err(|_| failed("the handler timed out"))?
-            .map_err(failed)?;
-        if reply.len() > self.limits.message {
-            return Err(failed(format!(
-                "the reply is over the limit of {} bytes",
-                self.limits.message
-            )));
-        }
-        self.charge(reply.len(), memory)
-            .ok_or_else(|| failed("the server has no room for the reply"))?;
-        Ok(reply)
+        let reply = timeout_at(deadline, guarded(reply)).await;
+        let outcome = reply
+            .map_err(|_| failed("the handler timed out"))
+            .and_then(|reply| reply.map_err(failed))
+            .and_then(|reply| self.check_reply(reply, &connection, memory));
+        memory.set_pinned(false);
+        outcome
     }
 
-    async fn read<'a>(
-        &'a self,
+    async fn read(
+        &self,
+        connection: &Connection,
         mut recv: RecvStream,
-        memory: &mut Vec<SemaphorePermit<'a>>,
+        memory: &mut Lease<'_>,
     ) -> Result<Bytes, Refusal> {
         let mut body = Vec::new();
-        while let Some(chunk) = recv.read_chunk().await.map_err(|_| BUSY)? {
+        loop {
+            let chunk = memory.unless_revoked(recv.read_chunk()).await;
+            let Some(chunk) = chunk.and_then(Result::ok).ok_or(BUSY)? else {
+                return Ok(body.into());
+            };
             if chunk.len() > self.limits.message - body.len() {
                 return Err((
                     status::TOO_LARGE,
                     (self.limits.message as u64).to_be_bytes().to_vec().into(),
                 ));
             }
-            self.charge(body.len() + chunk.len(), memory).ok_or(BUSY)?;
+            memory
+                .cover(body.len() + chunk.len(), || host(connection))
+                .ok_or(BUSY)?;
             body.extend_from_slice(&chunk);
         }
-        Ok(body.into())
     }
 
-    /// Tops up `held` to cover a message of `len` bytes.
-    fn charge<'a>(&'a self, len: usize, held: &mut Vec<SemaphorePermit<'a>>) -> Option<()> {
-        while held.len() < len.saturating_sub(1) / SMALL {
-            held.push(self.memory.try_acquire().ok()?);
-        }
-        Some(())
+    /// Waits to run a handler, for half the time that is left. One that started later would likely
+    /// be cut off, and its caller could not try again.
+    async fn turn(&self, memory: &Lease<'_>, deadline: Instant) -> Option<SemaphorePermit<'_>> {
+        let now = Instant::now();
+        let latest = now + deadline.saturating_duration_since(now) / 2;
+        let turn = timeout_at(latest, memory.unless_revoked(self.running.acquire()));
+        turn.await.ok()??.ok().filter(|_| Instant::now() < deadline)
     }
+
+    fn check_reply(
+        &self,
+        reply: Bytes,
+        connection: &Connection,
+        memory: &mut Lease<'_>,
+    ) -> Result<Bytes, Refusal> {
+        if reply.len() > self.limits.message {
+            return Err(failed(format!(
+                "the reply is over the limit of {} bytes",
+                self.limits.message
+            )));
+        }
+        memory
+            .cover(reply.len(), || host(connection))
+            .ok_or_else(|| failed("the server has no room for the reply"))?;
+        Ok(reply)
+    }
+}
+
+fn host(connection: &Connection) -> Option<IpAddr> {
+    connection.remote_address().map(|address| address.ip())
 }
 
 /// Turns a panic into an error. Its message may hold anything, so the caller is not sent it.

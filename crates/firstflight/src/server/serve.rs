@@ -1,17 +1,24 @@
 //! Runs a handler for every request on every connection, and drains them on shutdown.
 
-use std::{fmt, sync::Arc};
+use std::{fmt, sync::Arc, time::Duration};
 
 use bytes::Bytes;
-use tokio::{sync::watch, task::JoinSet};
+use tokio::{
+    sync::SetOnce,
+    task::JoinSet,
+    time::{Instant, sleep},
+};
 use tracing::Instrument;
 
 use super::{
     Request, Server, listener,
     request::{Handler, Service},
-    stopped,
 };
 use crate::{BoxError, Connection, protocol::Close, telemetry};
+
+/// A connection that has brought no request for this long is closed, unless the application has kept
+/// a handle to it. Otherwise a client could hold its place and fill its buffers for ever.
+const MAX_IDLE: Duration = Duration::from_secs(60);
 
 impl Server {
     /// Answers each [`call`](crate::Client::call) with `handler`, until [`shutdown`](Self::shutdown).
@@ -75,7 +82,7 @@ impl Server {
         });
         Responder {
             service: Arc::new(Service::new(handler, self.0.limits)),
-            stopping: self.0.stopping.subscribe(),
+            stopping: self.0.stopping.clone(),
         }
     }
 }
@@ -86,11 +93,12 @@ impl Server {
 #[derive(Clone)]
 pub struct Responder {
     service: Arc<Service>,
-    stopping: watch::Receiver<bool>,
+    stopping: Arc<SetOnce<()>>,
 }
 
 impl Responder {
     /// Answers calls until `connection` ends, or the server shuts down and they have all finished.
+    /// It closes a connection that has brought no request for 60 s and has no other handle.
     pub fn serve(&self, connection: Connection) -> impl Future<Output = ()> + Send + use<> {
         serve(connection, self.service.clone(), self.stopping.clone())
     }
@@ -102,24 +110,38 @@ impl fmt::Debug for Responder {
     }
 }
 
-async fn serve(connection: Connection, service: Arc<Service>, stopping: watch::Receiver<bool>) {
-    let mut stopped = std::pin::pin!(stopped(stopping));
+async fn serve(connection: Connection, service: Arc<Service>, stopping: Arc<SetOnce<()>>) {
+    let mut stopped = std::pin::pin!(stopping.wait());
+    let mut idle = std::pin::pin!(sleep(MAX_IDLE));
     let mut requests = JoinSet::new();
-    let mut accepted = 0;
+    let (mut accepted, mut is_kept) = (0, false);
     loop {
         tokio::select! {
             biased;
-            () = &mut stopped => break,
+            _ = &mut stopped => break,
             Some(_) = requests.join_next() => {}
             streams = connection.accept_bi() => {
                 let Ok((send, recv)) = streams else { break };
                 accepted += 1;
+                idle.as_mut().reset(Instant::now() + MAX_IDLE);
                 let span = telemetry::request_span(&connection, recv.id());
                 requests.spawn(service.clone().answer(connection.clone(), send, recv).instrument(span));
+            }
+            () = &mut idle => {
+                // What was sent through a handle that has only just gone gets time to arrive.
+                let was_kept = std::mem::replace(&mut is_kept, connection.is_shared());
+                if !(was_kept || is_kept) {
+                    break;
+                }
+                idle.set(sleep(MAX_IDLE));
             }
         }
     }
     // A handler that has started runs to its end, even if its caller has gone.
     while requests.join_next().await.is_some() {}
-    listener::dismiss(&connection, Close::ShuttingDown(Some(accepted))).await;
+    let close = match stopping.initialized() {
+        true => Close::ShuttingDown(Some(accepted)),
+        false => Close::Idle(accepted),
+    };
+    listener::dismiss(&connection, close).await;
 }
