@@ -4,6 +4,7 @@
 
 mod interop;
 mod shell;
+mod sim;
 
 use clap::Parser;
 
@@ -13,10 +14,13 @@ use clap::Parser;
 enum Task {
     /// Checks the protocols against outside test vectors and other implementations
     Interop(interop::Args),
+    /// Simulates whole systems on bad networks, in virtual time
+    Sim(sim::Args),
 }
 
 fn main() -> anyhow::Result<()> {
     match Task::parse() {
         Task::Interop(args) => interop::run(&args),
+        Task::Sim(args) => sim::run(&args),
     }
 }

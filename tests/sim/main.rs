@@ -1,0 +1,105 @@
+//! Whole systems in virtual time: a fleet, its clients, and a network and clocks that misbehave.
+//!
+//! A seed decides all of a run. Each run checks that a request is delivered at most once and never
+//! after `NotDelivered`, that bytes arrive intact, that every operation ends, that the system works
+//! once it is healed, and that tasks and memory return to their level.
+//!
+//! `cargo test --test sim` runs a quick set, and `cargo xtask sim` any range of seeds.
+
+#![deny(unsafe_code)]
+
+mod dice;
+mod fleet;
+mod journal;
+mod memory;
+mod plug;
+mod run;
+mod user;
+mod weather;
+
+use std::{
+    env,
+    ops::Range,
+    sync::{Mutex, MutexGuard, PoisonError},
+};
+
+use firstflight::Handshake;
+
+use self::journal::Tally;
+
+const QUICK: Range<u64> = 0..32;
+
+/// Memory is counted for the whole process, so runs take turns.
+static TURN: Mutex<()> = Mutex::new(());
+
+fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+fn setting(name: &str) -> Option<u64> {
+    let value = env::var(name).ok()?;
+    Some(value.parse().expect("the setting is a number"))
+}
+
+#[test]
+fn every_promise_holds() {
+    let _turn = lock(&TURN);
+    let seeds = match (setting("SIM_FROM").unwrap_or(0), setting("SIM_SEEDS")) {
+        (from, Some(count)) => from..from.saturating_add(count),
+        (_, None) => QUICK,
+    };
+    let (mut tally, mut failed) = (Tally::default(), Vec::new());
+    for (done, seed) in (1..).zip(seeds.clone()) {
+        let report = run::run(seed);
+        if env::var_os("SIM_EVENTS").is_some() {
+            report.events.iter().for_each(|event| println!("{event}"));
+        }
+        for violation in &report.violations {
+            println!("seed {seed}: {violation}");
+        }
+        failed.extend((!report.violations.is_empty()).then_some(seed));
+        for (kind, count) in report.tally {
+            *tally.entry(kind).or_default() += count;
+        }
+        if done % 100 == 0 {
+            println!("{done} seeds run, {} failed", failed.len());
+        }
+    }
+    println!("seeds {seeds:?}: {tally:#?}");
+    assert!(
+        failed.is_empty(),
+        "seeds {failed:?} failed; `cargo xtask sim --seeds 1 --from SEED --events` shows one"
+    );
+
+    if seeds == QUICK {
+        let reached = [
+            "early: accepted",
+            "early: resent",
+            "not delivered",
+            "outcome unknown",
+            "idempotent and run again",
+            "key replaced",
+            "killed",
+            "shut down",
+        ];
+        let handshakes = Handshake::ALL.iter().map(|handshake| handshake.name());
+        for kind in handshakes.chain(reached) {
+            assert!(tally.contains_key(kind), "no quick seed reaches `{kind}`");
+        }
+    }
+}
+
+#[test]
+fn a_seed_reproduces_its_events() {
+    let _turn = lock(&TURN);
+    let mut previous = Vec::new();
+    for seed in 0..setting("SIM_SEEDS").unwrap_or(8) {
+        let (first, second) = (run::run(seed).events, run::run(seed).events);
+        for (first, second) in first.iter().zip(&second) {
+            assert_eq!(first, second, "seed {seed}");
+        }
+        assert_eq!(first.len(), second.len(), "seed {seed}");
+        assert_ne!(first, previous);
+        previous = first;
+    }
+}
