@@ -132,6 +132,24 @@ async fn a_connection_that_makes_no_requests_gives_up_its_place_and_its_buffers(
 }
 
 #[tokio::test(start_paused = true)]
+async fn one_host_cannot_take_every_connection() {
+    let rig = Rig::new();
+    let node = rig.echo(rig.server().max_connections(16)).await;
+    let (greedy, mut held) = (narrow_client(&rig), Vec::new());
+    for _ in 0..20 {
+        let connection = greedy.connect(&rig.target()).await;
+        if let Ok(connection) = connection
+            && connection.established().await.is_ok()
+        {
+            held.push(connection);
+        }
+    }
+    assert_eq!(held.len(), 14);
+    let honest = rig.client_of(&node, Handshake::Bloom);
+    within(1, rig.call_once(&honest, 10)).await;
+}
+
+#[tokio::test(start_paused = true)]
 async fn a_connection_that_a_handler_has_kept_is_not_idle() {
     let rig = Rig::new();
     let mut node = rig.listen(rig.server()).await;

@@ -5,12 +5,13 @@
 
 use std::{
     collections::BTreeMap,
-    net::{IpAddr, Ipv6Addr},
+    net::IpAddr,
     sync::{Arc, Mutex},
 };
 
 use tokio::sync::SetOnce;
 
+use super::hosts::Host;
 use crate::task::lock;
 
 /// Memory is counted in pieces of this size. The first of each message is free, so a small one is
@@ -22,12 +23,9 @@ pub(super) struct Budget(Mutex<Accounts>);
 struct Accounts {
     free: usize,
     /// No account is empty, so the budget bounds their number.
-    by_host: BTreeMap<Host, Account>,
+    by_host: BTreeMap<Option<Host>, Account>,
     leases: u64,
 }
-
-/// An IPv4 address or an IPv6 /64.
-type Host = Option<IpAddr>;
 
 #[derive(Default)]
 struct Account {
@@ -45,7 +43,7 @@ struct Entry {
 /// The memory of one request and then of its reply, given back on drop.
 pub(super) struct Lease<'a> {
     budget: &'a Budget,
-    host: Host,
+    host: Option<Host>,
     pieces: usize,
     /// It has a number once it holds anything.
     entry: Option<(u64, Arc<SetOnce<()>>)>,
@@ -86,7 +84,7 @@ impl Accounts {
         self.remove(host, number)?.revoked.set(()).ok()
     }
 
-    fn remove(&mut self, host: Host, number: u64) -> Option<Entry> {
+    fn remove(&mut self, host: Option<Host>, number: u64) -> Option<Entry> {
         let account = self.by_host.get_mut(&host)?;
         let entry = account.leases.remove(&number)?;
         account.pieces -= entry.pieces;
@@ -110,10 +108,7 @@ impl Lease<'_> {
             return Some(());
         }
         if self.entry.is_none() {
-            self.host = address().map(|address| match address {
-                IpAddr::V6(address) => Ipv6Addr::from_bits(address.to_bits() & !0 << 64).into(),
-                address => address,
-            });
+            self.host = address().map(Host::from);
         }
         let mut accounts = lock(&self.budget.0);
         if self.is_revoked() {

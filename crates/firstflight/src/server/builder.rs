@@ -22,6 +22,7 @@ use tokio::{
 use super::{
     Server, Shared,
     access::{Access, Callback, ListSource},
+    hosts::Places,
     listener::Listener,
 };
 use crate::{SetupError, diagnostics::Diagnostics, protocol, socket, task::Task};
@@ -193,7 +194,8 @@ impl ServerBuilder {
         self
     }
 
-    /// Limits the connections that are open or being made. The default is 32,768.
+    /// Limits the connections that are open or being made. The default is 32,768. The last eighth is
+    /// kept for hosts that have few, so that one host cannot shut out the rest.
     pub fn max_connections(mut self, count: u32) -> Self {
         self.limits.connections = count.clamp(1, 1 << 28);
         self
@@ -343,6 +345,7 @@ impl ServerBuilder {
             acceptor,
             access,
             connections: connections.clone(),
+            places: Places::new(self.limits.connections as usize),
             queue,
         };
         let mut tasks = vec![

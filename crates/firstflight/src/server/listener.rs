@@ -12,7 +12,10 @@ use tokio::{
 };
 use tracing::Instrument;
 
-use super::access::Access;
+use super::{
+    access::Access,
+    hosts::{Host, Place, Places},
+};
 use crate::{
     Cause, Connection, EarlyStatus, Handshake, connection::Settled, protocol::Close, task::Task,
     telemetry,
@@ -25,10 +28,14 @@ const MAX_HANDSHAKES: usize = 4096;
 /// The time for a handshake, its authorisation, and its wait for the application together.
 const HANDSHAKE_TIMEOUT: Duration = Duration::from_secs(10);
 
+/// The semaphore lets a shutdown wait for every connection, and the place is its host's.
+type Permit = (OwnedSemaphorePermit, Place);
+
 pub(super) struct Listener {
     pub(super) acceptor: Acceptor,
     pub(super) access: Access,
     pub(super) connections: Arc<Semaphore>,
+    pub(super) places: Places,
     /// It is closed when the server starts to shut down.
     pub(super) queue: mpsc::Sender<Connection>,
 }
@@ -36,7 +43,7 @@ pub(super) struct Listener {
 impl Listener {
     pub(super) async fn run(self, endpoint: Endpoint) {
         let listener = Arc::new(self);
-        let mut handshakes = JoinSet::new();
+        let (mut handshakes, turns) = (JoinSet::new(), Places::new(MAX_HANDSHAKES));
         loop {
             let incoming = tokio::select! {
                 biased;
@@ -49,11 +56,12 @@ impl Listener {
                 drop(incoming.retry());
                 continue;
             }
+            let host = Host::from(incoming.remote_address().ip());
+            let turn = turns.take(host);
             // While it shuts down, the server answers only to say so, which needs no permit.
             let permit = listener.connections.clone().try_acquire_owned().ok();
-            if handshakes.len() >= MAX_HANDSHAKES
-                || (permit.is_none() && !listener.queue.is_closed())
-            {
+            let permit = permit.zip(listener.places.take(host));
+            if turn.is_none() || (permit.is_none() && !listener.queue.is_closed()) {
                 telemetry::turned_away(Close::Busy);
                 listener.acceptor.refuse(incoming);
                 continue;
@@ -61,16 +69,16 @@ impl Listener {
             let span = tracing::debug_span!("accept", remote = %incoming.remote_address());
             let (listener, accepting) = (listener.clone(), listener.acceptor.accept(incoming));
             handshakes.spawn(
-                async move { listener.handshake(accepting.await?, permit).await }.instrument(span),
+                async move {
+                    let _turn = turn;
+                    listener.handshake(accepting.await?, permit).await
+                }
+                .instrument(span),
             );
         }
     }
 
-    async fn handshake(
-        &self,
-        connecting: Connecting,
-        permit: Option<OwnedSemaphorePermit>,
-    ) -> Option<()> {
+    async fn handshake(&self, connecting: Connecting, permit: Option<Permit>) -> Option<()> {
         let deadline = Instant::now() + HANDSHAKE_TIMEOUT;
         let (quinn, established) = connecting.into_0rtt().ok()?;
         let mut established = Some(established);
@@ -110,11 +118,7 @@ impl Listener {
         Some(())
     }
 
-    async fn admit(
-        &self,
-        settled: Settled,
-        permit: Option<OwnedSemaphorePermit>,
-    ) -> Result<(), Close> {
+    async fn admit(&self, settled: Settled, permit: Option<Permit>) -> Result<(), Close> {
         if !self.access.permits(settled.peer).await {
             tracing::debug!(client = ?settled.peer, "refused a client");
             return Err(Close::Refused);

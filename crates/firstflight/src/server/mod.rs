@@ -4,6 +4,7 @@ mod access;
 mod budget;
 mod builder;
 mod handshakes;
+mod hosts;
 mod listener;
 mod request;
 mod serve;
