@@ -26,6 +26,8 @@
 mod client;
 mod connection;
 mod diagnostics;
+#[cfg(feature = "dns")]
+pub mod dns;
 mod error;
 mod handshake;
 mod protocol;

@@ -20,6 +20,8 @@ pub struct Found {
     port: Option<u16>,
     pub(super) addresses: Vec<SocketAddr>,
     pub(super) records: Vec<Record>,
+    /// How many of the first records were picked at random. Any other was read by the way.
+    pub(super) picked: usize,
     /// From genuine records that are not valid now. A client with a wrong clock still needs the port.
     pub(super) stale: Vec<SocketAddr>,
     pub(super) nodes: usize,
@@ -43,6 +45,7 @@ impl Found {
             port,
             addresses: Vec::new(),
             records: Vec::new(),
+            picked: 0,
             stale: Vec::new(),
             nodes: 0,
             problems: Vec::new(),
@@ -85,6 +88,14 @@ impl Found {
             record: self.record_at(address).cloned(),
         };
         addresses.into_iter().map(pair).collect()
+    }
+
+    /// Puts the next of the picked nodes first. Call it after each use of a result that is kept, so
+    /// that connections spread over the nodes.
+    pub fn rotate(&mut self) {
+        if self.picked > 1 {
+            self.records[..self.picked].rotate_left(1);
+        }
     }
 
     /// Appends the addresses that `out` lacks. One that gives only a port stands for the name's.

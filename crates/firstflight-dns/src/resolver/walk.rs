@@ -274,8 +274,11 @@ impl Walk<'_> {
         // Slot 0 is always read, so unless it was picked it goes last, or it would take more load.
         records
             .sort_by_key(|(slot, _)| picked.iter().position(|p| p == slot).unwrap_or(usize::MAX));
-        for (_, record) in records {
+        for (slot, record) in records {
             found.add(record);
+            if picked.contains(&slot) {
+                found.picked = found.records.len();
+            }
         }
         found.nodes = found.nodes.max(found.records.len());
 

@@ -15,6 +15,8 @@ use super::{
     Client, Dialer, Resolve, Shared, SystemResolver, peer::Peers, pool::Pool,
     runtime::HoldingRuntime,
 };
+#[cfg(feature = "dns")]
+use crate::dns;
 use crate::{Handshake, SetupError, diagnostics::Diagnostics, protocol, socket};
 
 /// A third of quinn's idle timeout, so that a quiet connection stays open while it is in use.
@@ -45,6 +47,9 @@ pub struct ClientBuilder {
     settings: Settings,
     peers: Peers,
     socket: Option<Arc<dyn AsyncUdpSocket>>,
+    /// `None` once the application has brought its own resolver.
+    #[cfg(feature = "dns")]
+    dns: Option<dns::Source>,
 }
 
 impl Default for ClientBuilder {
@@ -73,6 +78,8 @@ impl Default for ClientBuilder {
             settings,
             peers: Peers::new(),
             socket: None,
+            #[cfg(feature = "dns")]
+            dns: Some(dns::Source::System),
         }
     }
 }
@@ -163,6 +170,16 @@ impl ClientBuilder {
     /// Replaces the way that names are looked up.
     pub fn resolver(mut self, resolver: impl Resolve) -> Self {
         self.settings.resolver = Arc::new(resolver);
+        #[cfg(feature = "dns")]
+        self.dns.take();
+        self
+    }
+
+    /// Asks `resolver` for every name, in place of the system's resolver and hosts file. It is given
+    /// this client's roots and clock.
+    #[cfg(feature = "dns")]
+    pub fn dns(mut self, resolver: dns::Resolver) -> Self {
+        self.dns = Some(dns::Source::Chosen(resolver));
         self
     }
 
@@ -201,11 +218,12 @@ impl ClientBuilder {
 
     /// Opens the socket. Call it inside a tokio runtime.
     pub fn build(self) -> Result<Client, SetupError> {
-        let Self {
-            mut settings,
-            peers,
-            socket,
-        } = self;
+        let (mut settings, peers, socket) = (self.settings, self.peers, self.socket);
+        #[cfg(feature = "dns")]
+        if let Some(source) = self.dns {
+            let finder = dns::Finder::new(source, settings.roots.clone(), settings.env.clone());
+            settings.resolver = Arc::new(finder);
+        }
         protocol::check_alpns(&settings.alpns)?;
         if settings.post_quantum && settings.handshake != Handshake::Bloom {
             return Err(SetupError::invalid(

@@ -25,6 +25,8 @@ use super::{
     hosts::Places,
     listener::Listener,
 };
+#[cfg(feature = "dns")]
+use crate::dns;
 use crate::{SetupError, diagnostics::Diagnostics, protocol, socket, task::Task};
 
 /// The most connections that wait for [`Server::accept`]. Others wait behind them, within their limit.
@@ -64,6 +66,8 @@ pub struct ServerBuilder {
     pub(super) diagnostics: Diagnostics,
     pub(super) env: Env,
     workers: Arc<dyn Workers>,
+    #[cfg(feature = "dns")]
+    pub(super) publisher: Option<Box<dyn dns::Publisher>>,
 }
 
 impl ServerBuilder {
@@ -92,6 +96,8 @@ impl ServerBuilder {
             diagnostics: Diagnostics::default(),
             env: Env::default(),
             workers: Arc::new(ThreadPools),
+            #[cfg(feature = "dns")]
+            publisher: None,
         }
     }
 
@@ -154,6 +160,16 @@ impl ServerBuilder {
     /// Adds an address to the record. By default it has the socket's, unless that is a wildcard.
     pub fn advertise(mut self, address: SocketAddr) -> Self {
         self.advertised.push(address);
+        self
+    }
+
+    /// Keeps the record in DNS, from the first key until [`Server::shutdown`]. While DNS is down the
+    /// server goes on serving, and tries again. The [`dns`] module has an example.
+    ///
+    /// A node of a fleet must listen on its own address, or [`advertise`](Self::advertise) it.
+    #[cfg(feature = "dns")]
+    pub fn publish(mut self, publisher: impl dns::Publisher) -> Self {
+        self.publisher = Some(Box::new(publisher));
         self
     }
 
@@ -357,6 +373,8 @@ impl ServerBuilder {
             id: self.credential.id(),
             address,
             endpoint,
+            #[cfg(feature = "dns")]
+            publishing: dns::Publishing::start(self.publisher, bloom.records()),
             bloom,
             limits: self.limits,
             accepted: Mutex::new(accepted),

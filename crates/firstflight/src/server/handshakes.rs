@@ -66,8 +66,11 @@ impl ServerBuilder {
         address: SocketAddr,
         state: Option<StateDir>,
     ) -> bloom_quic::ServerConfig {
-        let own = Some(address)
-            .filter(|address| self.advertised.is_empty() && !address.ip().is_unspecified());
+        let is_telling = !address.ip().is_unspecified();
+        // In DNS a wildcard address still gives the port.
+        #[cfg(feature = "dns")]
+        let is_telling = is_telling || self.publisher.is_some();
+        let own = Some(address).filter(|_| is_telling && self.advertised.is_empty());
         let mut config = bloom_quic::ServerConfig::new(self.credential.clone())
             .with_env(self.env.clone())
             .with_alpns(&self.alpns)

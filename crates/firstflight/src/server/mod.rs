@@ -27,6 +27,8 @@ use tokio::{
 };
 
 use self::builder::Limits;
+#[cfg(feature = "dns")]
+use crate::dns;
 use crate::{Connection, protocol::Close, task::Task};
 
 /// How long the last closes get to reach their clients.
@@ -47,6 +49,8 @@ struct Shared {
     connections: Arc<Semaphore>,
     /// A `watch` would wake its tasks in a random order, and no seed could repeat a run.
     stopping: Arc<SetOnce<()>>,
+    #[cfg(feature = "dns")]
+    publishing: dns::Publishing,
     _tasks: Vec<Task>,
 }
 
@@ -93,6 +97,22 @@ impl Server {
         self.0.bloom.records()
     }
 
+    /// Follows each attempt to [`publish`](ServerBuilder::publish) the record. The channel is closed
+    /// once the record is withdrawn, or if there is no publisher.
+    #[cfg(feature = "dns")]
+    pub fn publication(&self) -> watch::Receiver<dns::Status> {
+        self.0.publishing.status()
+    }
+
+    /// Takes the record out of DNS for good, within five seconds, and goes on serving.
+    ///
+    /// Clients may hold the record for one more TTL. Wait that long before
+    /// [`shutdown`](Self::shutdown), and none of them sends a first flight to a closed port.
+    #[cfg(feature = "dns")]
+    pub async fn withdraw(&self) -> Result<(), dns::PublishError> {
+        self.0.publishing.withdraw().await
+    }
+
     /// The next authorised connection, or `None` once the server is shutting down.
     ///
     /// A connection with early data comes before its handshake is complete, so that the reply can
@@ -105,12 +125,14 @@ impl Server {
         }
     }
 
-    /// Stops gracefully, and erases the keys.
+    /// Withdraws any record from DNS, stops gracefully, and erases the keys.
     ///
     /// Requests in progress finish, within the time limit for a request. Others are told that they
     /// were not delivered. Connections from [`accept`](Self::accept) get the same time to be dropped.
     pub async fn shutdown(&self) {
         let shared = &self.0;
+        #[cfg(feature = "dns")]
+        drop(self.withdraw().await);
         let _ = shared.stopping.set(());
         let drained = async {
             let mut accepted = shared.accepted.lock().await;
