@@ -7,6 +7,7 @@
 mod client;
 mod connection;
 mod packet_loop;
+mod serve;
 mod server;
 mod socket;
 
@@ -26,7 +27,8 @@ use tokio::{runtime, sync::Notify};
 pub use self::{
     client::{Client, Tunnel},
     connection::{Connection, Receiver, Sender},
-    server::{BoxError, Listener, Request, Server},
+    serve::{BoxError, Request},
+    server::{Listener, Server},
 };
 use crate::{
     Cause, lock,

@@ -3,10 +3,14 @@
 //! It takes turns between receiving and sending, and yields to other tasks after a bounded amount of each.
 
 use std::{
-    io::{self, IoSliceMut},
+    io::{
+        ErrorKind::{ConnectionRefused, ConnectionReset, WouldBlock},
+        IoSliceMut,
+    },
     pin::Pin,
     sync::Arc,
     task::{Context, Poll},
+    time::{Duration, Instant},
 };
 
 use quinn::{
@@ -20,11 +24,13 @@ use crate::{
     Cause,
     proto::{Route, Transmit},
     transport::MAX_MTU,
+    tunnel::earliest,
 };
 
 /// The calls to the socket in one turn.
 const RECEIVES: usize = 4;
 const SENDS: usize = 64;
+const RETRY_INTERVAL: Duration = Duration::from_millis(100);
 
 pub(super) struct PacketLoop {
     /// It comes first, so that the address is free by the time that `_stop` says so.
@@ -33,6 +39,8 @@ pub(super) struct PacketLoop {
     outgoing: Vec<u8>,
     /// Set while `outgoing` waits for the socket.
     unsent: Option<Transmit>,
+    /// When to receive again after an error, since the socket will not say.
+    retry_at: Option<Instant>,
     timer: Pin<Box<Sleep>>,
     _stop: Stop,
 }
@@ -77,6 +85,7 @@ impl PacketLoop {
             io: Io::new(socket),
             outgoing: Vec::new(),
             unsent: None,
+            retry_at: None,
             timer: Box::pin(tokio::time::sleep_until(tokio::time::Instant::now())),
             _stop: Stop(shared.clone()),
             shared,
@@ -96,12 +105,15 @@ impl PacketLoop {
             let count = match self.io.socket.poll_recv(cx, &mut buffers, &mut metas) {
                 Poll::Pending => return false,
                 Poll::Ready(Ok(count)) => count,
-                // Anyone can cause this one, with a forged ICMP message.
-                Poll::Ready(Err(error)) if error.kind() == io::ErrorKind::ConnectionReset => {
+                // Anyone can cause these, with a forged ICMP message.
+                Poll::Ready(Err(error))
+                    if matches!(error.kind(), ConnectionReset | ConnectionRefused) =>
+                {
                     continue;
                 }
                 Poll::Ready(Err(error)) => {
                     tracing::warn!("cannot receive: {error}");
+                    self.retry_at = Some(super::now() + RETRY_INTERVAL);
                     return false;
                 }
             };
@@ -159,7 +171,7 @@ impl PacketLoop {
                 src_ip: route.local,
             };
             match io.socket.try_send(&transmit) {
-                Err(error) if error.kind() == io::ErrorKind::WouldBlock => {
+                Err(error) if error.kind() == WouldBlock => {
                     if io.writable.as_mut().poll_writable(cx).is_pending() {
                         return false;
                     }
@@ -198,9 +210,7 @@ impl Future for PacketLoop {
         again |=
             state.next_socket.is_some() || (this.unsent.is_none() && state.endpoint.may_transmit());
         state.packet_loop = (!again).then(|| cx.waker().clone());
-        let deadline = state
-            .endpoint
-            .poll_timeout()
+        let deadline = earliest([state.endpoint.poll_timeout(), this.retry_at.take()])
             .map(tokio::time::Instant::from_std);
         drop(state);
 

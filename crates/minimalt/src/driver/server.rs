@@ -1,24 +1,12 @@
 //! A server, and the listeners of its services.
 
-use std::{future::poll_fn, io, net::SocketAddr, sync::Arc, task::Poll, time::Duration};
+use std::{future::poll_fn, io, net::SocketAddr, sync::Arc, task::Poll};
 
-use bytes::Bytes;
 use firstflight_record::{Credential, Id, Record};
 use quinn::AsyncUdpSocket;
-use tokio::{task::JoinSet, time::timeout};
 
 use super::{Connection, Handle, State, socket};
-use crate::{
-    Policy, Settings, SetupError,
-    proto::{CloseReason, Endpoint},
-    tunnel::MAX_NAME_LEN,
-};
-
-/// The most calls that one [`Listener::serve`] runs at a time. Further ones wait.
-const MAX_CALLS: usize = 1024;
-
-/// Any error.
-pub type BoxError = Box<dyn std::error::Error + Send + Sync>;
+use crate::{Policy, Settings, SetupError, proto::Endpoint, tunnel::MAX_NAME_LEN};
 
 /// Accepts tunnels on one socket. Clones share it. The [crate](crate) has an example.
 #[derive(Clone, Debug)]
@@ -129,20 +117,10 @@ fn record(state: &State) -> &Record {
         .expect("a server's endpoint has a record")
 }
 
-/// One request of a [`Tunnel::call`](crate::Tunnel::call).
-#[derive(Clone, Debug)]
-#[non_exhaustive]
-pub struct Request {
-    /// The message.
-    pub body: Bytes,
-    /// The authenticated user. `None` means anonymous.
-    pub user: Option<Id>,
-}
-
 /// The connections to one service.
 #[derive(Debug)]
 pub struct Listener {
-    handle: Arc<Handle>,
+    pub(super) handle: Arc<Handle>,
     service: Arc<str>,
 }
 
@@ -165,59 +143,6 @@ impl Listener {
         let (id, user) = accepted.await?;
         Some(Connection::incoming(self.handle.clone(), id, user))
     }
-
-    /// Answers calls with `handler`, each in a task of its own, until the server is closed.
-    ///
-    /// A handler's error or panic reaches its caller as [`Error::Failed`](crate::Error::Failed), and
-    /// harms no other call. A caller that stalls for the settings' timeout is dropped.
-    pub async fn serve<F, R>(mut self, handler: impl Fn(Request) -> F + Send + Sync + 'static)
-    where
-        F: Future<Output = Result<R, BoxError>> + Send + 'static,
-        R: AsRef<[u8]> + Send + 'static,
-    {
-        let (handler, mut calls) = (Arc::new(handler), JoinSet::new());
-        let patience = self
-            .handle
-            .update(|state, _| state.endpoint.settings().timeout);
-        while let Some(connection) = self.accept().await {
-            let handler = handler.clone();
-            calls.spawn(async move {
-                if let Err(error) = answer(connection, patience, &*handler).await {
-                    tracing::debug!("a call failed: {error}");
-                }
-            });
-            while calls.try_join_next().is_some() {}
-            if calls.len() >= MAX_CALLS {
-                calls.join_next().await;
-            }
-        }
-        while calls.join_next().await.is_some() {}
-    }
-}
-
-async fn answer<F, R>(
-    mut connection: Connection,
-    patience: Duration,
-    handler: impl Fn(Request) -> F,
-) -> Result<(), BoxError>
-where
-    F: Future<Output = Result<R, BoxError>>,
-    R: AsRef<[u8]>,
-{
-    let body = loop {
-        if let Poll::Ready(message) = timeout(patience, connection.split().1.recv_part()).await?? {
-            break message.ok_or("the caller sent no request")?;
-        }
-    };
-    connection.close_with(CloseReason::Failed);
-    let user = connection.user();
-    let reply = handler(Request { body, user }).await?;
-
-    let (mut rest, sender) = (reply.as_ref(), connection.split().0);
-    sender.check_message(rest)?;
-    while !timeout(patience, sender.send_part(&mut rest)).await?? {}
-    connection.close_with(CloseReason::Done);
-    Ok(())
 }
 
 impl Drop for Listener {

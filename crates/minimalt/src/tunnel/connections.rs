@@ -27,7 +27,7 @@ const PIECE_COST: u64 = 64;
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Piece {
-    /// At most 16 KiB.
+    /// The bytes, which may be none.
     pub bytes: Bytes,
     /// Set on a message's last piece: how many messages of any connection the peer completed
     /// in this tunnel before it.

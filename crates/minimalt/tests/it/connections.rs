@@ -295,3 +295,22 @@ async fn closing_delivers_what_was_sent_and_leaves_no_task() {
     sleep(SECOND).await;
     assert_eq!(tasks(), before);
 }
+
+#[tokio::test(start_paused = true)]
+async fn callers_that_never_finish_their_requests_do_not_hold_up_others() {
+    let world = World::new();
+    let server = world.server_with(world.settings().with_max_connections(2000));
+    let tunnel = world.client().tunnel(server.record());
+    let mut stalled: Vec<_> = (0..1100).map(|_| tunnel.open("echo")).collect();
+    for connection in &mut stalled {
+        connection.write_all(b"unfinished").await.unwrap();
+    }
+    sleep(SECOND / 2).await;
+    assert_eq!(
+        timed(tunnel.call("echo", "quick")).await,
+        (Ok("quick".into()), 1.0)
+    );
+    sleep(61 * SECOND).await;
+    assert_eq!(timed(stalled[0].recv()).await, (Ok(None), 0.0));
+    assert_eq!(world.requests(), ["quick"]);
+}

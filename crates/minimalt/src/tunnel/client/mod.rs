@@ -1,22 +1,20 @@
-//! A client's end of a tunnel: it creates connections, rekeys, and moves.
+//! A client's end of a tunnel: it creates connections, and runs what the server sends.
 //!
 //! No notice ends an open tunnel. One only sends out a scout, whose answer is authentic.
 
-use std::{
-    collections::BTreeMap,
-    net::SocketAddr,
-    time::{Duration, Instant},
-};
+mod rekey;
+
+use std::{collections::BTreeMap, net::SocketAddr, time::Instant};
 
 use firstflight_record::{Identity, Record};
-use firstflight_session::{Secret, x25519::PublicKey};
+use firstflight_session::Secret;
 
+use self::rekey::Rekeying;
 use super::{
     Channel, Connections, Cx,
     caller::Caller,
     dial::{Dial, Unbound},
     earliest,
-    keys::RekeyError,
     packet::{Header, Notice, Tid},
     puzzle::Solution,
     rpc::{AUTHENTICATOR_OFFSET, Control, MAX_NAME_LEN, authenticator_context},
@@ -27,9 +25,6 @@ use crate::{
     error::Violation,
     exchange::{Authenticator, ServerId},
 };
-
-/// A server asks for the first rekey sooner. This is for one that does not.
-const FIRST_REKEY: Duration = Duration::from_secs(3);
 
 /// A directory's answer: a record's bytes for a lookup, and none for a registration.
 pub(crate) type Answer = Result<Vec<u8>, Refusal>;
@@ -51,17 +46,6 @@ pub(crate) struct ClientTunnel {
     /// Whether the last packet from the server had data in it.
     heard_data: bool,
     pinged_at: Instant,
-}
-
-#[derive(Debug, Default)]
-struct Rekeying {
-    /// The server's fresh share. It is kept until an epoch that mixes it in has been answered.
-    share: Option<PublicKey>,
-    wanted: bool,
-    at: Option<Instant>,
-    /// How many rekeys with a share have been started, and completed.
-    started: u64,
-    completed: u64,
 }
 
 impl ClientTunnel {
@@ -92,10 +76,6 @@ impl ClientTunnel {
 
     pub(crate) fn remote(&self) -> SocketAddr {
         self.caller.remote
-    }
-
-    pub(crate) fn rekeys(&self) -> u64 {
-        self.rekeying.completed
     }
 
     pub(crate) fn open(
@@ -174,59 +154,6 @@ impl ClientTunnel {
             .map_or(Ok(()), |cause| Err(Error::NotDelivered(cause.clone())))
     }
 
-    /// Asks for a rekey that mixes in a fresh share, and returns what [`Self::rekeys`] will then be.
-    pub(crate) fn want_rekey(&mut self, cx: &mut Cx<'_>) -> u64 {
-        let (target, rekeying) = (self.rekeying.started + 1, &mut self.rekeying);
-        if !rekeying.wanted && rekeying.share.is_none() {
-            self.caller.channel.send(Control::RekeyNow);
-        }
-        rekeying.wanted = true;
-        rekeying.at = None;
-        self.rekey_if_wanted(cx);
-        target
-    }
-
-    fn rekey_if_wanted(&mut self, cx: &mut Cx<'_>) {
-        let ready = self.rekeying.share.is_some() && !self.channel().is_opening();
-        if self.rekeying.wanted && ready && self.channel().cause().is_none() {
-            self.rekey(cx);
-        }
-    }
-
-    fn rekey(&mut self, cx: &mut Cx<'_>) {
-        let (channel, rekeying) = (&mut self.caller.channel, &mut self.rekeying);
-        match channel.change_keys(cx, |keys, cx| {
-            Some(keys.as_mut()?.rekey(rekeying.share.as_ref(), cx.env()))
-        }) {
-            None => {}
-            Some(Err(RekeyError::OutOfIds)) => channel.end(cx, Cause::MovedTooOften),
-            Some(Err(RekeyError::WeakShare)) => {
-                channel.end(cx, Cause::Violation("it sent a share of low order"))
-            }
-            Some(Ok(())) => {
-                if rekeying.share.is_some() && rekeying.started == rekeying.completed {
-                    rekeying.started += 1;
-                    rekeying.wanted = false;
-                }
-                self.caller.start_round(1);
-            }
-        }
-    }
-
-    /// The next packet leaves from another address, so it must share nothing with the last.
-    pub(crate) fn on_moved(&mut self, cx: &mut Cx<'_>) {
-        self.restart_scouts(cx);
-        if self
-            .channel()
-            .keys
-            .as_ref()
-            .is_some_and(|keys| !keys.newest.is_opening() || keys.newest.sealed() > 0)
-        {
-            self.rekey(cx);
-            self.caller.channel.transport.abandon_flight(cx.now);
-        }
-    }
-
     pub(crate) fn receive(&mut self, cx: &mut Cx<'_>, header: &Header, packet: &mut [u8]) {
         if let Some(scout) = self
             .scouts
@@ -254,13 +181,10 @@ impl ClientTunnel {
         let answered = was_opening && !self.channel().is_opening();
         if answered && self.dial.take().is_some() {
             self.caller.forgive_effort();
-            self.rekeying.at = Some(cx.now + FIRST_REKEY.min(cx.settings().rekey_interval));
+            self.rekeying.on_established(cx);
         }
         if opened.share_spent {
-            self.rekeying.share = None;
-            self.rekeying.completed = self.rekeying.started;
-            self.rekeying.at = Some(cx.now + cx.settings().rekey_interval);
-            cx.tunnel_changed();
+            self.rekeying.on_completed(cx);
         }
         let Some(mut delivery) = self.caller.accept(cx, &opened.body, answered)? else {
             return Ok(());
@@ -273,7 +197,6 @@ impl ClientTunnel {
                 None => self.connections.on_rpc(cx, rpc)?,
             }
         }
-        self.rekeying.wanted |= self.channel().is_worn();
         self.rekey_if_wanted(cx);
         Ok(())
     }
@@ -294,12 +217,8 @@ impl ClientTunnel {
             Control::WindowSize { connection, limit } => {
                 self.connections.on_window(cx, connection, limit)
             }
-            Control::Share(share) if self.rekeying.share.is_none() => {
-                self.rekeying.share = Some(share)
-            }
-            Control::RekeyNow => {
-                self.rekeying.wanted |= self.rekeying.started == self.rekeying.completed
-            }
+            Control::Share(share) => self.rekeying.on_share(share)?,
+            Control::RekeyNow => self.rekeying.on_request(),
             Control::Puzz(puzzle) => {
                 self.caller.solve(cx, puzzle, None);
                 if let Some(bits) = self.caller.too_hard {
@@ -413,7 +332,7 @@ impl ClientTunnel {
         let own = [
             self.channel().deadline(cx),
             dial,
-            self.rekeying.at,
+            self.rekeying.deadline(),
             self.ping_at(cx),
         ];
         earliest(
@@ -433,12 +352,7 @@ impl ClientTunnel {
         if falls_quiet {
             self.connections.shrink();
         }
-        if cx.is_past(self.rekeying.at) {
-            self.rekeying.at = None;
-            if self.rekeying.started == self.rekeying.completed {
-                self.want_rekey(cx);
-            }
-        }
+        self.on_rekey_timeout(cx);
         self.on_dial_timeout(cx);
         self.scouts
             .iter_mut()

@@ -1,12 +1,10 @@
-//! A connection as messages, or as a byte stream.
-//!
-//! A message that was cut short is never mistaken for a whole one, and a stream that was not shut
-//! down never reads as if it had ended.
+//! A connection that carries messages. One that was cut short is never mistaken for a whole one.
+
+mod stream;
 
 use std::{
     future::poll_fn,
-    io, mem,
-    pin::Pin,
+    mem,
     sync::{Arc, Mutex, OnceLock},
     task::{Context, Poll, ready},
     time::Instant,
@@ -14,7 +12,6 @@ use std::{
 
 use bytes::Bytes;
 use firstflight_record::Id;
-use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
 
 use super::{Handle, State, Tunnel};
 use crate::{
@@ -76,7 +73,8 @@ impl Drop for Link {
 /// A two-way connection between a user and a service.
 ///
 /// Use it for messages, with [`send`](Self::send) and [`recv`](Self::recv), or as a byte stream,
-/// through [`AsyncRead`] and [`AsyncWrite`]. Dropping it closes it, after what has been sent.
+/// through [`AsyncRead`](tokio::io::AsyncRead) and [`AsyncWrite`](tokio::io::AsyncWrite).
+/// Dropping it closes it, after what has been sent.
 #[derive(Debug)]
 pub struct Connection {
     sender: Sender,
@@ -282,9 +280,14 @@ impl Receiver {
         }
     }
 
+    /// How much of the next message has been taken.
+    pub(super) fn partial_len(&self) -> usize {
+        self.partial.len()
+    }
+
     /// Takes one piece, and is ready if that settles what [`recv`](Self::recv) returns.
     pub(super) async fn recv_part(&mut self) -> Result<Poll<Option<Bytes>>, Error> {
-        let piece = match self.recv_piece().await {
+        let piece = match poll_fn(|cx| self.poll_piece(cx)).await {
             Ok(None) | Err(Error::OutcomeUnknown(Cause::Closed)) if self.partial.is_empty() => {
                 return Ok(Poll::Ready(None));
             }
@@ -308,7 +311,19 @@ impl Receiver {
 
     /// The next piece of a message or a stream, without a copy, or `None` once the peer has finished.
     pub async fn recv_piece(&mut self) -> Result<Option<Piece>, Error> {
+        self.unread_partial();
         poll_fn(|cx| self.poll_piece(cx)).await
+    }
+
+    /// Puts back what a cancelled [`recv`](Self::recv) had taken.
+    fn unread_partial(&mut self) {
+        if !self.partial.is_empty() {
+            let bytes = mem::take(&mut self.partial).into();
+            self.unread = Some(Piece {
+                bytes,
+                position: None,
+            });
+        }
     }
 
     /// The place of the last message received in the order of its tunnel, counted over all connections.
@@ -332,87 +347,5 @@ impl Receiver {
             .and_then(|piece| piece.position)
             .or(self.position);
         Poll::Ready(Ok(piece))
-    }
-}
-
-impl AsyncRead for Receiver {
-    fn poll_read(
-        mut self: Pin<&mut Self>,
-        cx: &mut Context<'_>,
-        buffer: &mut ReadBuf<'_>,
-    ) -> Poll<io::Result<()>> {
-        if !self.partial.is_empty() {
-            let bytes = mem::take(&mut self.partial).into();
-            self.unread = Some(Piece {
-                bytes,
-                position: None,
-            });
-        }
-        while let Some(mut piece) = ready!(self.poll_piece(cx))? {
-            if !piece.bytes.is_empty() {
-                buffer.put_slice(
-                    &piece
-                        .bytes
-                        .split_to(piece.bytes.len().min(buffer.remaining())),
-                );
-                self.unread = Some(piece).filter(|rest| !rest.bytes.is_empty());
-                break;
-            }
-        }
-        Poll::Ready(Ok(()))
-    }
-}
-
-/// Bytes are on their way once they are written, so flushing does nothing.
-impl AsyncWrite for Sender {
-    fn poll_write(
-        self: Pin<&mut Self>,
-        cx: &mut Context<'_>,
-        bytes: &[u8],
-    ) -> Poll<io::Result<usize>> {
-        self.check_whole()?;
-        self.poll_writable(cx, |state, now, id| {
-            state.endpoint.write(now, id, bytes, false)
-        })
-        .map_err(Into::into)
-    }
-
-    fn poll_flush(self: Pin<&mut Self>, _: &mut Context<'_>) -> Poll<io::Result<()>> {
-        Poll::Ready(Ok(()))
-    }
-
-    fn poll_shutdown(mut self: Pin<&mut Self>, _: &mut Context<'_>) -> Poll<io::Result<()>> {
-        Poll::Ready(match self.finish() {
-            Ok(()) | Err(Error::OutcomeUnknown(Cause::Closed)) => Ok(()),
-            Err(error) => Err(error.into()),
-        })
-    }
-}
-
-impl AsyncRead for Connection {
-    fn poll_read(
-        mut self: Pin<&mut Self>,
-        cx: &mut Context<'_>,
-        buffer: &mut ReadBuf<'_>,
-    ) -> Poll<io::Result<()>> {
-        Pin::new(&mut self.receiver).poll_read(cx, buffer)
-    }
-}
-
-impl AsyncWrite for Connection {
-    fn poll_write(
-        mut self: Pin<&mut Self>,
-        cx: &mut Context<'_>,
-        bytes: &[u8],
-    ) -> Poll<io::Result<usize>> {
-        Pin::new(&mut self.sender).poll_write(cx, bytes)
-    }
-
-    fn poll_flush(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
-        Pin::new(&mut self.sender).poll_flush(cx)
-    }
-
-    fn poll_shutdown(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
-        Pin::new(&mut self.sender).poll_shutdown(cx)
     }
 }
