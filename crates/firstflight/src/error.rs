@@ -96,6 +96,9 @@ pub enum Cause {
     /// The connection was closed, or broke in some other way.
     #[error("the connection ended: {}", .0.to_string().escape_debug())]
     Closed(quinn::ConnectionError),
+    /// An HTTP message, ours or the peer's, is malformed, too large or broke off.
+    #[error("{0}")]
+    Http(String),
     /// The settings of the two sides, or of this side alone, rule out what was asked.
     #[error("{0}")]
     Unsupported(String),

@@ -30,6 +30,8 @@ mod diagnostics;
 pub mod dns;
 mod error;
 mod handshake;
+#[cfg(feature = "http3")]
+pub mod http3;
 mod protocol;
 mod server;
 mod socket;
@@ -61,3 +63,4 @@ pub use protocol::ALPN;
 pub use quinn;
 pub use rustls::{KeyLog, KeyLogFile};
 pub use server::{Request, Responder, Server, ServerBuilder};
+pub use tls::Certificate;

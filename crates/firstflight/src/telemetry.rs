@@ -95,6 +95,31 @@ pub(crate) fn answered(status: u8) {
     }
 }
 
+/// How an HTTP request ended on a server.
+#[cfg(feature = "http3")]
+#[derive(Clone, Copy)]
+pub(crate) enum Served {
+    Done,
+    Failed,
+    Busy,
+    Malformed,
+    Cancelled,
+}
+
+#[cfg(feature = "http3")]
+impl Served {
+    pub(crate) fn count(self) -> Self {
+        match self {
+            Self::Done => request!("server", "done"),
+            Self::Failed => request!("server", "failed"),
+            Self::Busy => request!("server", "busy"),
+            Self::Malformed => request!("server", "malformed"),
+            Self::Cancelled => request!("server", "cancelled"),
+        }
+        self
+    }
+}
+
 pub(crate) fn called<T>(result: &Result<T, Error>) {
     let Err(error) = result else {
         return request!("client", "done");

@@ -138,6 +138,31 @@ impl Client {
     }
 }
 
+#[cfg(feature = "http3")]
+impl Client {
+    /// Like [`connect`](Self::connect), for a caller that is sure to write.
+    pub(crate) async fn dial(
+        &self,
+        target: &Target,
+        expected_reply: usize,
+    ) -> Result<Connection, Error> {
+        let intent = Intent {
+            timeout: self.timeout(),
+            expected_reply,
+            ..Intent::default()
+        };
+        self.0.dialer.connect(target, intent).await
+    }
+
+    pub(crate) fn timeout(&self) -> Duration {
+        self.0.dialer.settings.timeout
+    }
+
+    pub(crate) fn clock(&self) -> Arc<dyn firstflight_session::Clock> {
+        self.0.dialer.settings.env.clock.clone()
+    }
+}
+
 impl fmt::Debug for Client {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_struct("Client")

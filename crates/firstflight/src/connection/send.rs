@@ -118,6 +118,29 @@ impl SendStream {
         Ok(())
     }
 
+    /// Takes what an early stream has room for, without sending the first flight off.
+    #[cfg(feature = "http3")]
+    pub(crate) fn stage(&mut self, bytes: &[u8]) -> usize {
+        match (&self.state, self.end) {
+            (State::Early(slot), None) => lock(slot).write(bytes),
+            _ => 0,
+        }
+    }
+
+    /// For an accepted stream: ends when the peer has all of it or wants no more, or is gone.
+    #[cfg(feature = "http3")]
+    pub(crate) fn stopped(&self) -> impl Future<Output = ()> + use<> {
+        let stopped = match &self.state {
+            State::Settled(Ok(stream)) => Some(stream.stopped()),
+            _ => None,
+        };
+        async move {
+            if let Some(stopped) = stopped {
+                drop(stopped.await);
+            }
+        }
+    }
+
     pub(crate) fn poll_send(
         &mut self,
         cx: &mut Context<'_>,

@@ -27,7 +27,7 @@ use super::{
 };
 #[cfg(feature = "dns")]
 use crate::dns;
-use crate::{SetupError, diagnostics::Diagnostics, protocol, socket, task::Task};
+use crate::{Certificate, SetupError, diagnostics::Diagnostics, protocol, socket, task::Task};
 
 /// The most connections that wait for [`Server::accept`]. Others wait behind them, within their limit.
 const ACCEPT_QUEUE: usize = 64;
@@ -52,6 +52,7 @@ pub struct ServerBuilder {
     state_dir: Option<PathBuf>,
     state_parent: Option<PathBuf>,
     pub(super) alpns: Vec<Vec<u8>>,
+    pub(super) certificate: Option<Certificate>,
     pub(super) advertised: Vec<SocketAddr>,
     pub(super) early_data: bool,
     pub(super) post_quantum: bool,
@@ -77,6 +78,7 @@ impl ServerBuilder {
             state_dir: None,
             state_parent: None,
             alpns: vec![protocol::ALPN.to_vec()],
+            certificate: None,
             advertised: Vec::new(),
             early_data: true,
             post_quantum: false,
@@ -154,6 +156,13 @@ impl ServerBuilder {
             .into_iter()
             .map(|alpn| alpn.as_ref().to_vec())
             .collect();
+        self
+    }
+
+    /// Shows `certificate` to stock TLS clients, such as browsers. They are anonymous, and are not
+    /// asked for a certificate. Clients that pin the server's id are not affected.
+    pub fn certificate(mut self, certificate: Certificate) -> Self {
+        self.certificate = Some(certificate);
         self
     }
 

@@ -19,8 +19,8 @@ impl ServerBuilder {
         let mut handshakes = self.diagnostics.handshakes().with_tls(tls::server(
             credential,
             alpns,
-            env,
             self.diagnostics.tls_key_log(),
+            self.certificate.clone(),
         )?);
         let mut sections = None;
 

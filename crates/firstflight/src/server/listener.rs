@@ -147,7 +147,7 @@ impl Listener {
 }
 
 /// Closes a connection that may still be in its handshake, in a way that its client can believe.
-pub(super) async fn dismiss(connection: &Connection, close: Close) {
+pub(crate) async fn dismiss(connection: &Connection, close: Close) {
     let Some(Settled { quinn, .. }) = connection.get() else {
         return;
     };

@@ -5,7 +5,7 @@ mod budget;
 mod builder;
 mod handshakes;
 mod hosts;
-mod listener;
+pub(crate) mod listener;
 mod request;
 mod serve;
 
@@ -151,6 +151,18 @@ impl Server {
         let _all = timeout(shared.limits.timeout.saturating_add(FAREWELL), drained).await;
         shared.close();
         drop(timeout(FAREWELL, shared.endpoint.wait_idle()).await);
+    }
+}
+
+#[cfg(feature = "http3")]
+impl Server {
+    /// How many requests may run at once, and for how long.
+    pub(crate) fn request_limits(&self) -> (usize, Duration) {
+        (self.0.limits.requests as usize, self.0.limits.timeout)
+    }
+
+    pub(crate) fn stopping(&self) -> Arc<SetOnce<()>> {
+        self.0.stopping.clone()
     }
 }
 

@@ -1,24 +1,35 @@
 //! TLS 1.3 through rustls, with ids in place of a certificate authority.
 //!
 //! A side presents a self-signed certificate for its signing key. Only the key in it counts. A
-//! delegated node adds its delegation as a second entry of the chain.
+//! delegated node adds its delegation as a second entry of the chain. Stock clients get an
+//! ordinary certificate instead, if the server has one: see [`public`].
 
 mod certificate;
+mod public;
 mod verifier;
 
-use std::sync::Arc;
+use std::sync::{Arc, atomic::AtomicBool};
 
 pub(crate) use certificate::chain_of;
 use firstflight_record::{Credential, Id, Identity};
 use firstflight_session::Env;
-use quinn::crypto::rustls::{QuicClientConfig, QuicServerConfig};
+pub use public::Certificate;
+use quinn::crypto::{
+    self,
+    rustls::{QuicClientConfig, QuicServerConfig},
+};
 use rustls::{
     KeyLog,
     client::Resumption,
     crypto::{CryptoProvider, ring},
+    server::{NoServerSessionStorage, ResolvesServerCert},
 };
 
-use self::{certificate::Presenter, verifier::Verifier};
+use self::{
+    certificate::Presenter,
+    public::Both,
+    verifier::{ClientVerifier, Verifier},
+};
 use crate::BoxError;
 
 fn provider() -> Arc<CryptoProvider> {
@@ -37,16 +48,52 @@ fn provider() -> Arc<CryptoProvider> {
 pub(crate) fn server(
     credential: &Credential,
     alpns: &[Vec<u8>],
-    env: &Env,
     key_log: Arc<dyn KeyLog>,
-) -> Result<Arc<QuicServerConfig>, BoxError> {
-    let mut config = rustls::ServerConfig::builder_with_provider(provider())
-        .with_protocol_versions(&[&rustls::version::TLS13])?
-        .with_client_cert_verifier(Arc::new(Verifier::new(&[], env)))
-        .with_cert_resolver(Arc::new(Presenter::new(credential.clone())?));
-    config.alpn_protocols = alpns.to_vec();
-    config.key_log = key_log;
-    Ok(Arc::new(config.try_into()?))
+    certificate: Option<Certificate>,
+) -> Result<Arc<dyn crypto::ServerConfig>, BoxError> {
+    let settings = Settings {
+        provider: provider(),
+        presenter: Arc::new(Presenter::new(credential.clone())?),
+        alpns: alpns.to_vec(),
+        key_log,
+    };
+    let pinned = settings.config(settings.presenter.clone(), Arc::new(true.into()))?;
+    Ok(match certificate {
+        Some(certificate) => Arc::new(Both {
+            settings,
+            pinned,
+            certificate,
+        }),
+        None => pinned,
+    })
+}
+
+/// A server's side of TLS.
+struct Settings {
+    provider: Arc<CryptoProvider>,
+    presenter: Arc<Presenter>,
+    alpns: Vec<Vec<u8>>,
+    key_log: Arc<dyn KeyLog>,
+}
+
+impl Settings {
+    /// It asks the client for its id if `asks` is true once `resolver` has seen the hello.
+    fn config(
+        &self,
+        resolver: Arc<dyn ResolvesServerCert>,
+        asks: Arc<AtomicBool>,
+    ) -> Result<Arc<QuicServerConfig>, BoxError> {
+        let mut config = rustls::ServerConfig::builder_with_provider(self.provider.clone())
+            .with_protocol_versions(&[&rustls::version::TLS13])?
+            .with_client_cert_verifier(Arc::new(ClientVerifier { asks }))
+            .with_cert_resolver(resolver);
+        config.alpn_protocols = self.alpns.clone();
+        config.key_log = self.key_log.clone();
+        // Our clients do not resume, and resuming would save a stock client no round trip.
+        config.session_storage = Arc::new(NoServerSessionStorage {});
+        config.send_tls13_tickets = 0;
+        Ok(Arc::new(config.try_into()?))
+    }
 }
 
 pub(crate) fn client(

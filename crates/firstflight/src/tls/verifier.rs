@@ -1,6 +1,12 @@
 //! Checks a TLS peer by its id. A server takes any client here, and authorises it afterwards.
 
-use std::{sync::Arc, time::Duration};
+use std::{
+    sync::{
+        Arc,
+        atomic::{AtomicBool, Ordering},
+    },
+    time::Duration,
+};
 
 use firstflight_record::{Id, Signature};
 use firstflight_session::{Clock, Env};
@@ -80,7 +86,16 @@ impl ServerCertVerifier for Verifier {
     }
 }
 
-impl ClientCertVerifier for Verifier {
+#[derive(Debug)]
+pub(super) struct ClientVerifier {
+    pub(super) asks: Arc<AtomicBool>,
+}
+
+impl ClientCertVerifier for ClientVerifier {
+    fn offer_client_auth(&self) -> bool {
+        self.asks.load(Ordering::Relaxed)
+    }
+
     fn client_auth_mandatory(&self) -> bool {
         false
     }
