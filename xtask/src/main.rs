@@ -3,6 +3,7 @@
 #![forbid(unsafe_code)]
 
 mod interop;
+mod package;
 mod shell;
 mod sim;
 
@@ -14,6 +15,8 @@ use clap::Parser;
 enum Task {
     /// Checks the protocols against outside test vectors and other implementations
     Interop(interop::Args),
+    /// Checks the crates as their users get them: packaged, from git, and on other toolchains
+    Package(package::Args),
     /// Simulates whole systems on bad networks, in virtual time
     Sim(sim::Args),
 }
@@ -21,6 +24,7 @@ enum Task {
 fn main() -> anyhow::Result<()> {
     match Task::parse() {
         Task::Interop(args) => interop::run(&args),
+        Task::Package(args) => package::run(&args),
         Task::Sim(args) => sim::run(&args),
     }
 }

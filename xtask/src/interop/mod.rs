@@ -4,6 +4,7 @@
 //! a second run installs nothing. Every step runs even if an earlier one fails, and one that lacks
 //! its vectors is reported as skipped.
 
+mod aioquic;
 mod dns;
 mod install;
 mod noise;
@@ -16,6 +17,7 @@ use anyhow::{Context, Result, ensure};
 use clap::builder::PossibleValuesParser;
 
 const STEPS: &[(&str, Step)] = &[
+    ("aioquic", Step::Peer(aioquic::run)),
     ("dns", Step::Peer(dns::run)),
     ("noise", Step::Peer(noise::run)),
     ("noise-vectors", Step::Vectors("noise.json", noise::vectors)),
