@@ -153,7 +153,13 @@ async fn a_delegated_node_serves_until_its_delegation_ends_and_again_once_renewe
     for &handshake in Handshake::ALL {
         call(handshake).await.unwrap();
     }
+    let returning = world.client().build().unwrap();
+    world.call(&returning, "brings a ticket").await.unwrap();
     world.clock.suspend(2 * hour);
+    assert_fails!(
+        world.call(&returning, "not for an expired node").await,
+        Error::NotDelivered(_)
+    );
     for &handshake in Handshake::ALL {
         assert_fails!(call(handshake).await, Error::NotDelivered(Cause::Handshake(e)) if e.kind() == ErrorKind::Expired);
     }

@@ -325,3 +325,33 @@ async fn a_state_directory_serves_one_process_at_a_time() {
         node.server.record().await.node()
     );
 }
+
+#[tokio::test(start_paused = true)]
+async fn a_refusal_that_the_path_could_have_forged_is_not_believed() {
+    let world = World::new();
+    let server = world.listen(world.server()).await;
+    let record = server.record().await;
+    for (code, reason) in [
+        (1 << 32, &[][..]),
+        (1 << 32, &[0; 16]),
+        ((1 << 32) + 2, &[0; 8]),
+        ((1 << 32) + 2, &[0; 24]),
+    ] {
+        // quinn shows a close from a forged Initial packet exactly as it shows this one.
+        let forge = async {
+            let connection = server.accept().await.unwrap();
+            pause(1).await;
+            connection
+                .quinn()
+                .await
+                .unwrap()
+                .close(quinn::VarInt::from_u64(code).unwrap(), reason);
+        };
+        let client = world.client_with(record.clone());
+        let (result, ()) = tokio::join!(world.call(&client, "ran"), forge);
+        assert_fails!(
+            result,
+            Error::OutcomeUnknown(Cause::Refused | Cause::ShuttingDown)
+        );
+    }
+}

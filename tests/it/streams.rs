@@ -92,13 +92,10 @@ async fn a_finished_stream_outlives_its_handles_and_an_unfinished_one_is_reset()
         }
         drop((connection, client));
         let connection = server.accept().await.unwrap();
-        connection
-            .accept_uni()
-            .await
-            .unwrap()
-            .read_all(1 << 20)
-            .await
-            .unwrap_err();
+        let mut abandoned = connection.accept_uni().await.unwrap();
+        for _ in 0..2 {
+            abandoned.read_all(1 << 20).await.unwrap_err();
+        }
         assert_eq!(
             connection
                 .accept_uni()

@@ -121,7 +121,7 @@ impl HandshakeStage {
                 server: derive("bloom s ap"),
             },
             exporter: derive("bloom exporter"),
-            ticket: Box::new(derive("bloom ticket")),
+            ticket: derive("bloom ticket"),
             client_finished: self.finished_key(Side::Client),
         }
     }
@@ -130,6 +130,6 @@ impl HandshakeStage {
 pub(crate) struct TrafficStage {
     pub(crate) secrets: Secrets,
     pub(crate) exporter: Secret,
-    pub(crate) ticket: Box<Secret>,
+    pub(crate) ticket: Secret,
     pub(crate) client_finished: Secret,
 }

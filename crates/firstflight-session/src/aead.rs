@@ -1,6 +1,6 @@
 //! Authenticated encryption with a counter for a nonce, as in RFC 9001, section 5.3.
 
-use std::fmt;
+use std::{fmt, hint::black_box, sync::LazyLock};
 
 use ring::aead::{self, Aad, LessSafeKey, Nonce, UnboundKey};
 use zeroize::Zeroizing;
@@ -87,9 +87,10 @@ pub struct Forged;
 
 /// A key for one direction. The caller never seals twice with one counter.
 ///
-/// The low 96 bits of the counter are XORed into the IV. ring does not erase its key schedule.
+/// The low 96 bits of the counter are XORed into the IV.
 pub struct Key {
-    key: LessSafeKey,
+    /// It stays at one address, where it is overwritten on drop.
+    key: Box<LessSafeKey>,
     iv: Zeroizing<[u8; 12]>,
 }
 
@@ -108,7 +109,7 @@ impl Key {
         let key =
             UnboundKey::new(cipher.algorithm(), key).expect("the key has the cipher's length");
         Self {
-            key: LessSafeKey::new(key),
+            key: Box::new(LessSafeKey::new(key)),
             iv,
         }
     }
@@ -148,6 +149,27 @@ impl Key {
     fn nonce(&self, counter: u128) -> Nonce {
         let counter = counter.to_be_bytes();
         Nonce::assume_unique_for_key(std::array::from_fn(|i| self.iv[i] ^ counter[i + 4]))
+    }
+}
+
+impl Drop for Key {
+    /// ring does not erase a key schedule, so a worthless one of the same shape takes its place.
+    fn drop(&mut self) {
+        static BLANKS: LazyLock<[LessSafeKey; 2]> = LazyLock::new(|| {
+            [Cipher::Aes128Gcm, Cipher::ChaCha20Poly1305]
+                .map(Cipher::algorithm)
+                .map(|algorithm| {
+                    let key = UnboundKey::new(algorithm, &[0; 32][..algorithm.key_len()]);
+                    LessSafeKey::new(key.expect("the key has the cipher's length"))
+                })
+        });
+        if let Some(blank) = BLANKS
+            .iter()
+            .find(|blank| blank.algorithm() == self.key.algorithm())
+        {
+            *self.key = blank.clone();
+        }
+        black_box(&self.key);
     }
 }
 

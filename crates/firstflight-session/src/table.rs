@@ -6,8 +6,6 @@ use std::{
 };
 
 /// A map that makes room by dropping the entry that was inserted longest ago.
-///
-/// A map moves its values about and leaves copies behind, so put secrets in a `Box`.
 #[derive(Clone, Debug)]
 pub struct Table<K, V> {
     entries: HashMap<K, (u64, V)>,

@@ -6,7 +6,8 @@
 use std::time::Duration;
 
 use firstflight_session::{ErrorKind, HandshakeError};
-use quinn::{ConnectionError, StreamId, TransportConfig, TransportErrorCode, VarInt};
+use quinn::{ConnectionError, Dir, Side, StreamId, TransportConfig, TransportErrorCode, VarInt};
+use subtle::ConstantTimeEq;
 
 use crate::{Cause, Error, SetupError};
 
@@ -36,12 +37,13 @@ pub(crate) enum Close {
     /// Nor here, because the application did not take the connection in time.
     Busy,
     Revoked,
-    /// Only the first so many bidirectional streams did. The reason holds the count, in 8 bytes.
+    /// Only the first so many bidirectional streams did.
     ShuttingDown(Option<u64>),
     /// The same, when the connection has long brought no request.
     Idle(u64),
 }
 
+const TAG_LEN: usize = 16;
 const REFUSED: u64 = 1 << 32;
 const REVOKED: u64 = REFUSED + 1;
 const SHUTTING_DOWN: u64 = REFUSED + 2;
@@ -49,47 +51,77 @@ const BUSY: u64 = REFUSED + 3;
 const IDLE: u64 = REFUSED + 4;
 
 impl Close {
-    pub(crate) fn parts(self) -> (VarInt, Vec<u8>) {
-        let (code, count) = match self {
-            Self::Refused => (REFUSED, None),
-            Self::Busy => (BUSY, None),
-            Self::Revoked => (REVOKED, None),
-            Self::ShuttingDown(count) => (SHUTTING_DOWN, count),
-            Self::Idle(count) => (IDLE, Some(count)),
+    fn code(self) -> u64 {
+        match self {
+            Self::Refused => REFUSED,
+            Self::Busy => BUSY,
+            Self::Revoked => REVOKED,
+            Self::ShuttingDown(_) => SHUTTING_DOWN,
+            Self::Idle(_) => IDLE,
+        }
+    }
+
+    pub(crate) fn application_code(self) -> VarInt {
+        VarInt::from_u64(self.code()).expect("the codes are small")
+    }
+
+    /// The count if there is one, and then a tag that only the two ends of `connection` can make.
+    ///
+    /// quinn takes an application close from an Initial packet too, and anyone on the path can
+    /// forge one of those.
+    fn reason(self, connection: &quinn::Connection) -> Option<Vec<u8>> {
+        let mut reason = match self {
+            Self::ShuttingDown(Some(count)) | Self::Idle(count) => count.to_be_bytes().to_vec(),
+            _ => Vec::new(),
         };
-        let code = VarInt::from_u64(code).expect("the codes are small");
-        (
-            code,
-            count.map_or(Vec::new(), |count| count.to_be_bytes().to_vec()),
-        )
+        let mut tag = [0; TAG_LEN];
+        let context = [&self.code().to_be_bytes()[..], &reason].concat();
+        connection
+            .export_keying_material(&mut tag, b"EXPORTER-firstflight close", &context)
+            .ok()?;
+        reason.extend(tag);
+        Some(reason)
     }
 
-    /// It is authenticated only if the connection is established.
+    /// The client can believe it only if the connection is established.
     pub(crate) fn send(self, connection: &quinn::Connection) {
-        let (code, reason) = self.parts();
-        connection.close(code, &reason);
+        connection.close(
+            self.application_code(),
+            &self.reason(connection).unwrap_or_default(),
+        );
     }
 
-    fn read(error: &ConnectionError) -> Option<Self> {
+    /// What the close behind `error` claims, and its reason.
+    fn read(error: &ConnectionError) -> Option<(Self, &[u8])> {
         let ConnectionError::ApplicationClosed(close) = error else {
             return None;
         };
-        let count = close.reason[..].try_into().ok().map(u64::from_be_bytes);
-        match close.error_code.into_inner() {
-            REFUSED => Some(Self::Refused),
-            BUSY => Some(Self::Busy),
-            REVOKED => Some(Self::Revoked),
-            SHUTTING_DOWN => Some(Self::ShuttingDown(count)),
-            IDLE => count.map(Self::Idle),
-            _ => None,
-        }
+        let count = close
+            .reason
+            .split_last_chunk::<TAG_LEN>()
+            .and_then(|(count, _)| count.try_into().ok())
+            .map(u64::from_be_bytes);
+        let claim = match close.error_code.into_inner() {
+            REFUSED => Self::Refused,
+            BUSY => Self::Busy,
+            REVOKED => Self::Revoked,
+            SHUTTING_DOWN => Self::ShuttingDown(count),
+            IDLE => Self::Idle(count?),
+            _ => return None,
+        };
+        Some((claim, &close.reason))
+    }
+
+    fn authenticate(error: &ConnectionError, connection: &quinn::Connection) -> Option<Self> {
+        let (claim, reason) = Self::read(error)?;
+        bool::from(claim.reason(connection)?.ct_eq(reason)).then_some(claim)
     }
 }
 
 impl From<ConnectionError> for Cause {
     fn from(error: ConnectionError) -> Self {
         match (
-            Close::read(&error),
+            Close::read(&error).map(|(claim, _)| claim),
             HandshakeError::from_quinn(&error),
             error,
         ) {
@@ -115,13 +147,18 @@ impl From<ConnectionError> for Cause {
     }
 }
 
-/// What the end of an established connection means for the data sent on `stream`.
-///
-/// An application close travels only in authenticated packets, so it can be believed.
-pub(crate) fn lost(error: ConnectionError, stream: StreamId) -> Error {
-    let is_unseen = match Close::read(&error) {
+/// What the end of `connection` means for the data sent on `stream`.
+pub(crate) fn lost(
+    error: ConnectionError,
+    stream: StreamId,
+    connection: Option<&quinn::Connection>,
+) -> Error {
+    let is_unseen = match connection.and_then(|connection| Close::authenticate(&error, connection))
+    {
         Some(Close::Refused | Close::Busy) => true,
-        Some(Close::ShuttingDown(Some(count)) | Close::Idle(count)) => stream.index() >= count,
+        Some(Close::ShuttingDown(Some(count)) | Close::Idle(count)) => {
+            (stream.initiator(), stream.dir()) == (Side::Client, Dir::Bi) && stream.index() >= count
+        }
         _ => false,
     };
     if is_unseen {

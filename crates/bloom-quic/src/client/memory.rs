@@ -7,7 +7,7 @@ use std::{
 };
 
 use bloom_kem::{Prepared, PublicKey};
-use firstflight_record::{Id, Record};
+use firstflight_record::{Chain, Record};
 use firstflight_session::{Clock, Env, Limits, Secret, UnixTime, delivery::Node, x25519};
 
 use crate::{
@@ -31,8 +31,9 @@ pub(super) struct Memory {
 
 pub(super) struct Ticket {
     pub(super) id: TicketId,
-    pub(super) secret: Box<Secret>,
-    pub(super) server: Id,
+    pub(super) secret: Secret,
+    /// Who issued it. The ticket is good only for as long as this is.
+    pub(super) server: Chain,
     pub(super) node: Node,
     pub(super) limits: Limits,
     /// On the monotonic clock.

@@ -1,6 +1,8 @@
 //! The client: its settings, what it remembers of one server, and the handshake's states.
 
 mod attempt;
+#[cfg(test)]
+mod impostors;
 mod memory;
 mod offer;
 mod states;

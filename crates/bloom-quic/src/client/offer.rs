@@ -1,5 +1,6 @@
 //! Makes an offer of early data: with a ticket if there is one, and else to the record's keys.
 
+use firstflight_record::Chain;
 use firstflight_session::{HandshakeError, Limits, delivery::Node, x25519};
 
 use super::{
@@ -34,7 +35,16 @@ impl Offer {
             .then(|| memory.take_ticket(clock.monotonic()))
             .flatten();
         let keys = config.keys_to_offer(&memory);
+        let record = memory.record.clone();
         drop(memory);
+
+        // Early data goes out before the server is authenticated, so whatever vouched for it must still.
+        let now = clock.wall();
+        let is_trusted = |chain: &Chain| {
+            chain.check(now).is_ok() && config.trust.check(chain.id(), record.as_ref(), now).is_ok()
+        };
+        let ticket = ticket.filter(|ticket| is_trusted(&ticket.server));
+        let keys = keys.filter(|keys| ticket.is_none() && is_trusted(keys.record.chain()));
 
         let (mut offer, client) = match (ticket, keys) {
             (Some(ticket), _) => (Self::with_ticket(greeting, &ticket), None),
@@ -59,7 +69,7 @@ impl Offer {
     fn with_ticket(greeting: &Greeting<'_>, ticket: &Ticket) -> Self {
         let hello = greeting.with_ticket(ticket.id);
         let secret = EarlySecret::from_ticket(
-            &Binding::new(ticket.server, ticket.node.id, &hello),
+            &Binding::new(ticket.server.id(), ticket.node.id, &hello),
             &ticket.secret,
         );
         Self {

@@ -1,6 +1,6 @@
 //! The client's two states. Nothing in an answer is acted on until all of it is authenticated.
 
-use std::sync::Arc;
+use std::{sync::Arc, time::Duration};
 
 use firstflight_record::{Record, Signature};
 use firstflight_session::{
@@ -18,6 +18,9 @@ use crate::{
     post_quantum,
     schedule::{HandshakeStage, Salt},
 };
+
+/// The longest that a client keeps a ticket, as in TLS 1.3.
+const MAX_TICKET_LIFETIME: Duration = Duration::from_secs(7 * 24 * 3600);
 
 pub(super) struct ExpectReply {
     pub(super) attempt: Arc<Attempt>,
@@ -232,7 +235,7 @@ impl ExpectAnswer {
 }
 
 impl Authenticated<'_> {
-    fn keep_ticket(&self, attempt: &Attempt, secret: Box<Secret>) -> Result<(), HandshakeError> {
+    fn keep_ticket(&self, attempt: &Attempt, secret: Secret) -> Result<(), HandshakeError> {
         let Some(ticket) = self.answer.ticket else {
             return Ok(());
         };
@@ -240,10 +243,14 @@ impl Authenticated<'_> {
         let ticket = Ticket {
             id: ticket.id,
             secret,
-            server: self.answer.chain.id(),
+            server: self.answer.chain,
             node: self.node,
             limits: Limits::from_parameters(self.answer.parameters)?,
-            expiry: config.env.clock.monotonic().saturating_add(ticket.lifetime),
+            expiry: config
+                .env
+                .clock
+                .monotonic()
+                .saturating_add(ticket.lifetime.min(MAX_TICKET_LIFETIME)),
         };
         lock(&config.memory).add_ticket(ticket);
         Ok(())

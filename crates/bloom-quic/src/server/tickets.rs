@@ -12,7 +12,7 @@ const MAX_TICKETS: usize = 32_768;
 
 #[derive(Clone)]
 pub(super) struct Ticket {
-    pub(super) secret: Box<Secret>,
+    pub(super) secret: Secret,
     /// On the monotonic clock.
     pub(super) expiry: Duration,
     pub(super) holder: Holder,
@@ -33,7 +33,7 @@ impl Tickets {
         Self(Table::new(MAX_TICKETS))
     }
 
-    pub(super) fn issue(&mut self, id: TicketId, secret: Box<Secret>, expiry: Duration) {
+    pub(super) fn issue(&mut self, id: TicketId, secret: Secret, expiry: Duration) {
         self.0.insert(
             id,
             Ticket {

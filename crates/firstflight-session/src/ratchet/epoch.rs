@@ -1,10 +1,9 @@
 //! The ratchet's key schedule. An epoch's keys reveal neither the epoch before nor the one after.
 
-use std::{hint::black_box, ops::Deref};
+use std::ops::Deref;
 
 use quinn_proto::Side;
 use ring::aead::quic;
-use zeroize::Zeroizing;
 
 use crate::{
     Secret, Secrets,
@@ -51,9 +50,9 @@ impl Epoch {
     }
 }
 
-/// A packet key that stays at one address, where it is overwritten on drop.
+/// One direction's packet key.
 pub(super) struct Key {
-    key: Box<aead::Key>,
+    key: aead::Key,
     cipher: Cipher,
     /// Lets a test copy the key, as a thief would.
     #[cfg(test)]
@@ -63,7 +62,7 @@ pub(super) struct Key {
 impl Key {
     fn new(cipher: Cipher, secret: &Secret) -> Self {
         Self {
-            key: Box::new(aead::Key::new(cipher, secret)),
+            key: aead::Key::new(cipher, secret),
             cipher,
             #[cfg(test)]
             secret: secret.clone(),
@@ -83,15 +82,6 @@ impl Deref for Key {
 
     fn deref(&self) -> &aead::Key {
         &self.key
-    }
-}
-
-impl Drop for Key {
-    /// ring does not erase a key schedule, so a worthless one takes its place.
-    fn drop(&mut self) {
-        let zeros = &[0; 32][..self.cipher.algorithm().key_len()];
-        *self.key = aead::Key::from_parts(self.cipher, zeros, Zeroizing::default());
-        black_box(&self.key);
     }
 }
 

@@ -129,7 +129,6 @@ impl<'a> Call<'a> {
         )
         .await;
         let connection = connection.map_err(|_| Error::NotDelivered(Cause::TimedOut))??;
-        let is_early = connection.get().is_none();
         let result = tokio::select! {
             biased;
             result = self.exchange(&connection, deadline) => result,
@@ -144,14 +143,7 @@ impl<'a> Call<'a> {
             shared.pool.remove(self.target, &connection);
             shared.dialer.avoid(self.target, &connection);
         }
-        // A refusal speaks only of the copy that was sent again.
-        let is_in_doubt = self.is_idempotent
-            && is_early
-            && connection.get().is_some_and(|settled| settled.is_in_doubt);
-        match result {
-            Err(Error::NotDelivered(cause)) if is_in_doubt => Err(Error::OutcomeUnknown(cause)),
-            result => result,
-        }
+        result
     }
 
     async fn exchange(
@@ -161,7 +153,7 @@ impl<'a> Call<'a> {
     ) -> Result<Response, Error> {
         let streams = timeout_at(deadline, connection.open_bi()).await;
         let (mut send, mut recv) = streams.map_err(|_| Error::NotDelivered(Cause::TimedOut))??;
-        let is_early = connection.get().is_none();
+        let is_early = send.is_early();
         let limit = self.client.0.dialer.settings.max_message;
         let exchange = async {
             // A server that stops reading says why in its reply, and a broken connection does too.
@@ -179,12 +171,20 @@ impl<'a> Call<'a> {
             }
             Ok(reply) => reply,
         };
-        let body = read_reply(reply?, limit)?;
-        let early = if is_early {
-            connection.established().await?
-        } else {
-            EarlyStatus::None
-        };
+        let carrier = connection.carrier().filter(|_| is_early);
+        // A refusal speaks only of the copy that was sent again.
+        let body =
+            reply
+                .and_then(|reply| read_reply(reply, limit))
+                .map_err(|error| match error {
+                    Error::NotDelivered(cause)
+                        if carrier.is_some_and(|carrier| carrier.is_in_doubt) =>
+                    {
+                        Error::OutcomeUnknown(cause)
+                    }
+                    error => error,
+                })?;
+        let early = carrier.map_or(EarlyStatus::None, |carrier| carrier.early);
         Ok(Response {
             body,
             handshake: connection.handshake(),

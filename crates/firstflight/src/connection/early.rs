@@ -8,7 +8,7 @@ use std::{
     mem,
     pin::{Pin, pin},
     sync::{
-        Arc, Mutex,
+        Arc, Mutex, OnceLock,
         atomic::{AtomicBool, AtomicUsize, Ordering},
     },
     task::{Context, Poll, Waker},
@@ -40,6 +40,8 @@ pub(crate) struct Early {
     flight: Mutex<Option<Flight>>,
     /// Held while the driver runs, so that the verdict cannot arrive in the middle of an `open`.
     driving: Mutex<()>,
+    /// Set before any stream moves to it.
+    pub(super) winner: OnceLock<Settled>,
     room: Arc<AtomicUsize>,
     has_departed: AtomicBool,
     departure: Notify,
@@ -148,6 +150,7 @@ impl Early {
                 streams: Vec::new(),
             })),
             driving: Mutex::new(()),
+            winner: OnceLock::new(),
             room: Arc::new(AtomicUsize::new(MAX_BYTES)),
             has_departed: AtomicBool::new(false),
             departure: Notify::new(),
@@ -248,6 +251,9 @@ impl Early {
             quinn.close(0u32.into(), b"");
         }
         drop(quinn);
+        if let Ok(winner) = &result {
+            self.winner.get_or_init(|| winner.clone());
+        }
         let is_accepted = result
             .as_ref()
             .is_ok_and(|winner| winner.early == EarlyStatus::Accepted);
@@ -329,7 +335,7 @@ impl Stream {
             let result = send
                 .write_all(&unsent)
                 .await
-                .map_err(|error| failure(error, self.id));
+                .map_err(|error| failure(error, self.id, None));
             lock(&self.slot).hand_over(result.map(|()| send));
         });
     }

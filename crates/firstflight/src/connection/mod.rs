@@ -300,6 +300,11 @@ impl Connection {
         self.0.outcome.get()?.as_ref().ok()
     }
 
+    /// The connection that streams are on, which is known a moment before [`Self::get`] has it.
+    pub(crate) fn carrier(&self) -> Option<&Settled> {
+        self.get().or_else(|| self.0.early.as_ref()?.winner.get())
+    }
+
     /// Lets the first flight leave, if it has not.
     pub(crate) fn depart(&self) {
         if let Some(early) = &self.0.early {

@@ -63,9 +63,13 @@ impl Drop for Outgoing {
     }
 }
 
-pub(super) fn failure(error: WriteError, stream: StreamId) -> Error {
+pub(super) fn failure(
+    error: WriteError,
+    stream: StreamId,
+    connection: Option<&quinn::Connection>,
+) -> Error {
     match error {
-        WriteError::ConnectionLost(error) => protocol::lost(error, stream),
+        WriteError::ConnectionLost(error) => protocol::lost(error, stream, connection),
         WriteError::Stopped(code) => Error::OutcomeUnknown(Cause::Stopped(code.into_inner())),
         WriteError::ClosedStream | WriteError::ZeroRttRejected => {
             Error::OutcomeUnknown(Cause::Finished)

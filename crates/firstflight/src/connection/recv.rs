@@ -101,16 +101,20 @@ impl RecvStream {
                 }
             }
         };
-        Poll::Ready(
-            match ready!(pin!(stream.read_chunk(limit, true)).poll(cx)) {
-                Ok(chunk) => Ok(chunk.map(|chunk| chunk.bytes)),
-                Err(ReadError::ConnectionLost(error)) => Err(protocol::lost(error, self.id)),
-                Err(ReadError::Reset(code)) => {
-                    Err(Error::OutcomeUnknown(Cause::Reset(code.into_inner())))
-                }
-                Err(_) => Err(Error::OutcomeUnknown(Cause::Finished)),
-            },
-        )
+        let result = ready!(pin!(stream.read_chunk(limit, true)).poll(cx));
+        let error = match result {
+            Ok(chunk) => return Poll::Ready(Ok(chunk.map(|chunk| chunk.bytes))),
+            Err(ReadError::ConnectionLost(error)) => protocol::lost(
+                error,
+                self.id,
+                self.connection.carrier().map(|carrier| &carrier.quinn),
+            ),
+            Err(ReadError::Reset(code)) => Error::OutcomeUnknown(Cause::Reset(code.into_inner())),
+            Err(_) => Error::OutcomeUnknown(Cause::Finished),
+        };
+        // quinn reports a reset once and then a clean end, which would make half a message look whole.
+        self.state = State::Settled(Err(error.clone()));
+        Poll::Ready(Err(error))
     }
 }
 
@@ -126,16 +130,8 @@ impl AsyncRead for RecvStream {
             match this.poll_chunk(cx, buffer.remaining()) {
                 Poll::Ready(Ok(Some(chunk))) => buffer.put_slice(&chunk),
                 Poll::Ready(Ok(None)) => break,
-                // quinn may report an error only once, so it is kept for the next read.
-                Poll::Ready(Err(error)) => {
-                    this.state = State::Settled(Err(error.clone()));
-                    return Poll::Ready(if buffer.filled().len() > before {
-                        Ok(())
-                    } else {
-                        Err(error.into())
-                    });
-                }
-                Poll::Pending if buffer.filled().len() > before => break,
+                Poll::Ready(Err(_)) | Poll::Pending if buffer.filled().len() > before => break,
+                Poll::Ready(Err(error)) => return Poll::Ready(Err(error.into())),
                 Poll::Pending => return Poll::Pending,
             }
         }

@@ -88,8 +88,8 @@ impl SendStream {
         self.lingers = false;
         match result {
             Ok(None) => Ok(()),
-            Ok(Some(code)) => Err(failure(WriteError::Stopped(code), self.id)),
-            Err(error) => Err(failure(error.into(), self.id)),
+            Ok(Some(code)) => Err(self.failure(WriteError::Stopped(code))),
+            Err(error) => Err(self.failure(error.into())),
         }
     }
 
@@ -105,12 +105,10 @@ impl SendStream {
                 .for_each(|chunk| chunk.advance(slot.write(chunk)));
         }
         while chunks.iter().any(|chunk| !chunk.is_empty()) {
-            let id = self.id;
             poll_fn(|cx| {
                 let stream = ready!(self.poll_stream(cx))?;
-                pin!(stream.write_chunks(chunks))
-                    .poll(cx)
-                    .map_err(|error| failure(error, id))
+                let written = pin!(stream.write_chunks(chunks)).poll(cx);
+                written.map_err(|error| self.failure(error))
             })
             .await?;
         }
@@ -156,10 +154,8 @@ impl SendStream {
                 return Poll::Ready(Ok(taken));
             }
         }
-        let id = self.id;
-        pin!(ready!(self.poll_stream(cx))?.write(bytes))
-            .poll(cx)
-            .map_err(|error| failure(error, id))
+        let written = pin!(ready!(self.poll_stream(cx))?.write(bytes)).poll(cx);
+        written.map_err(|error| self.failure(error))
     }
 
     fn poll_stream(&mut self, cx: &mut Context<'_>) -> Poll<Result<&mut Outgoing, Error>> {
@@ -172,6 +168,19 @@ impl SendStream {
             State::Settled(result) => Poll::Ready(result.as_mut().map_err(|error| error.clone())),
             State::Early(_) => Poll::Pending,
         }
+    }
+
+    fn failure(&self, error: WriteError) -> Error {
+        failure(
+            error,
+            self.id,
+            self.connection.carrier().map(|carrier| &carrier.quinn),
+        )
+    }
+
+    /// Whether the stream was opened before the verdict. Ask before its first write.
+    pub(crate) fn is_early(&self) -> bool {
+        matches!(self.state, State::Early(_))
     }
 
     fn end(&mut self, end: End) {

@@ -168,8 +168,8 @@ impl Server {
 
 impl Shared {
     fn close(&self) {
-        let (code, reason) = Close::ShuttingDown(None).parts();
-        self.endpoint.close(code, &reason);
+        self.endpoint
+            .close(Close::ShuttingDown(None).application_code(), b"");
         self.bloom.close();
     }
 }

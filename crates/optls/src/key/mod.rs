@@ -108,8 +108,7 @@ impl From<x25519::PublicKey> for PublicKey {
 /// ```
 #[derive(Clone, Debug)]
 pub struct DhKey {
-    /// Boxed, so that moving the key leaves no copy behind.
-    secret: Box<Secret>,
+    secret: Secret,
     public: PublicKey,
 }
 
@@ -138,7 +137,7 @@ impl DhKey {
             Curve::P256 => Point::P256(p256::public_key(&secret)?),
         };
         Some(Self {
-            secret: Box::new(secret),
+            secret: secret,
             public: PublicKey(point),
         })
     }
@@ -154,7 +153,7 @@ impl DhKey {
         }
         match &peer.0 {
             Point::X25519(peer) => {
-                Ok(x25519::SecretKey::from_secret((*self.secret).clone()).agree(peer)?)
+                Ok(x25519::SecretKey::from_secret(self.secret.clone()).agree(peer)?)
             }
             #[cfg(feature = "tls")]
             Point::P256(peer) => {

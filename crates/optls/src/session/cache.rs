@@ -33,7 +33,7 @@ pub(super) struct Entry {
 
 pub(super) struct Ticket {
     pub(super) sealed: Vec<u8>,
-    pub(super) secret: Box<Secret>,
+    pub(super) secret: Secret,
     /// From the credential that the line of resumptions began with. Resuming never extends it.
     pub(super) standing: Standing,
     /// On the monotonic clock.

@@ -25,8 +25,7 @@ struct Offer {
     server_name: String,
     cache_key: Hash,
     nonce: [u8; 32],
-    /// Boxed, like every secret here, so that moving a state leaves no copy behind.
-    ephemeral: Option<Box<x25519::SecretKey>>,
+    ephemeral: Option<x25519::SecretKey>,
     /// The semi-static key that the hello named, with its branch if early data needed that.
     known: Option<(Verified, Option<StaticBranch>)>,
     psk: Option<OfferedPsk>,
@@ -36,7 +35,7 @@ struct Offer {
 }
 
 struct OfferedPsk {
-    secret: Box<Secret>,
+    secret: Secret,
     branch: StaticBranch,
     standing: Standing,
 }
@@ -75,10 +74,7 @@ impl ClientHandshake for ClientConfig {
         let (identity, psk) = match (&self.psk, ticket) {
             (Some(psk), _) => {
                 let standing = Standing::always(PeerIdentity::PreShared(psk.label.clone()));
-                (
-                    psk.label.clone(),
-                    Some((Box::new(psk.secret.clone()), standing)),
-                )
+                (psk.label.clone(), Some((psk.secret.clone(), standing)))
             }
             (None, Some(ticket)) => (ticket.sealed, Some((ticket.secret, ticket.standing))),
             (None, None) => (Vec::new(), None),
@@ -91,7 +87,7 @@ impl ClientHandshake for ClientConfig {
 
         // A ticket may be refused, so it always comes with a share to fall back on.
         let needs_share = self.psk.is_none() || self.mode != Mode::Psk;
-        let ephemeral = needs_share.then(|| Box::new(x25519::SecretKey::generate(&*env.random)));
+        let ephemeral = needs_share.then(|| x25519::SecretKey::generate(&*env.random));
         let early = terms.filter(|terms| {
             self.early_data && (psk.is_some() || known.is_some()) && self.offers_alpn(&terms.alpn)
         });
@@ -105,7 +101,7 @@ impl ClientHandshake for ClientConfig {
             server_name,
             alpns: self.alpns.iter().map(Vec::as_slice).collect(),
             parameters,
-            share: ephemeral.as_deref().map(x25519::SecretKey::public_key),
+            share: ephemeral.as_ref().map(x25519::SecretKey::public_key),
             known_key: known
                 .as_ref()
                 .map(|known| message::key_name(known.key.as_bytes())),
@@ -135,7 +131,7 @@ impl ClientHandshake for ClientConfig {
             let branch = match (&psk, &known) {
                 (Some(psk), _) => &psk.branch,
                 (None, known) => {
-                    known_branch.insert(static_branch(ephemeral.as_deref(), known.as_ref())?)
+                    known_branch.insert(static_branch(ephemeral.as_ref(), known.as_ref())?)
                 }
             };
             out.offer_early(
@@ -230,10 +226,8 @@ impl Offer {
             }),
             (Mode::SemiStatic, _, Some((known, branch)), []) => Ok(Claim {
                 keyed_early_data: branch.is_some(),
-                branch: branch.map_or_else(
-                    || static_branch(self.ephemeral.as_deref(), Some(&known)),
-                    Ok,
-                )?,
+                branch: branch
+                    .map_or_else(|| static_branch(self.ephemeral.as_ref(), Some(&known)), Ok)?,
                 standing: known.standing,
                 fresh_key: None,
             }),
@@ -245,7 +239,7 @@ impl Offer {
                     Some(&self.nonce),
                 )?;
                 Ok(Claim {
-                    branch: static_branch(self.ephemeral.as_deref(), Some(&verified))?,
+                    branch: static_branch(self.ephemeral.as_ref(), Some(&verified))?,
                     standing: verified.standing.clone(),
                     fresh_key: verified.is_reusable.then_some(verified),
                     keyed_early_data: false,
@@ -303,7 +297,7 @@ impl Session for ExpectServerFlight {
         }
         let ticket = (flight.ticket.len() == ticket::LEN && config.psk.is_none()).then(|| Ticket {
             sealed: flight.ticket.to_vec(),
-            secret: Box::new(master.resumption_secret()),
+            secret: master.resumption_secret(),
             standing: claim.standing.clone(),
             expires: config.env.clock.monotonic() + ticket::LIFETIME,
         });

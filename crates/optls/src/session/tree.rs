@@ -23,11 +23,11 @@ pub(super) enum Proof {
 }
 
 /// `xSS`, which authenticates.
-pub(super) struct StaticBranch(Box<Secret>);
+pub(super) struct StaticBranch(Secret);
 
 impl StaticBranch {
     pub(super) fn new(static_secret: &Secret) -> Self {
-        Self(Box::new(kdf::extract(&[0; 32], &[static_secret.expose()])))
+        Self(kdf::extract(&[0; 32], &[static_secret.expose()]))
     }
 
     pub(super) fn early_secret(&self, hello: &Hash) -> Secret {
@@ -52,14 +52,11 @@ impl StaticBranch {
 }
 
 /// `xES`, which gives forward secrecy.
-pub(super) struct EphemeralBranch(Box<Secret>);
+pub(super) struct EphemeralBranch(Secret);
 
 impl EphemeralBranch {
     pub(super) fn new(ephemeral_secret: &Secret) -> Self {
-        Self(Box::new(kdf::extract(
-            &[0; 32],
-            &[ephemeral_secret.expose()],
-        )))
+        Self(kdf::extract(&[0; 32], &[ephemeral_secret.expose()]))
     }
 
     pub(super) fn handshake_secrets(&self, cipher: Cipher, hellos: &Hash) -> Secrets {

@@ -29,7 +29,7 @@ pub(super) struct Scope {
     /// The key in the peer's credential and whom it stands for, once the credential is verified.
     pub(super) credential: Option<(PublicKey, PeerIdentity)>,
     /// The static secret of a mixed scheme, until the master secret takes it.
-    pub(super) master_input: Option<Box<Secret>>,
+    pub(super) master_input: Option<Secret>,
     pub(super) authentication: Authentication,
     /// Why we failed the handshake. rustls keeps only the alert.
     pub(super) failure: Option<Error>,
@@ -62,7 +62,7 @@ impl Scope {
     /// Keeps the server's static secret for the master secret, if the scheme asks for that.
     pub(super) fn server_used(&mut self, scheme: Scheme, static_secret: Secret) {
         self.authentication.server = Some(scheme);
-        self.master_input = scheme.is_mixed().then(|| Box::new(static_secret));
+        self.master_input = scheme.is_mixed().then(|| static_secret);
     }
 }
 
