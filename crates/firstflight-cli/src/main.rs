@@ -12,7 +12,10 @@ mod folders;
 mod log;
 mod options;
 mod output;
+mod prometheus;
+mod service;
 mod stop;
+mod tunnel;
 
 use std::process::ExitCode;
 

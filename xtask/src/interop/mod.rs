@@ -6,6 +6,7 @@
 
 mod aioquic;
 mod dns;
+mod forward;
 mod install;
 mod noise;
 mod optls;
@@ -19,6 +20,7 @@ use clap::builder::PossibleValuesParser;
 const STEPS: &[(&str, Step)] = &[
     ("aioquic", Step::Peer(aioquic::run)),
     ("dns", Step::Peer(dns::run)),
+    ("forward", Step::Peer(forward::run)),
     ("noise", Step::Peer(noise::run)),
     ("noise-vectors", Step::Vectors("noise.json", noise::vectors)),
     ("optls", Step::Peer(optls::run)),

@@ -2,8 +2,11 @@
 
 mod call;
 mod completions;
+mod directory;
+mod forward;
 mod id;
 mod keygen;
+mod optls;
 mod serve;
 
 use crate::exit::Failure;
@@ -19,6 +22,12 @@ pub(crate) enum Command {
     Serve(serve::Args),
     /// Send standard input as a request, and write the reply to standard output
     Call(call::Args),
+    /// Carry local TCP connections to a `serve --to`
+    Forward(forward::Args),
+    /// Issue, renew and show OPTLS credentials
+    Optls(optls::Args),
+    /// Run a MinimaLT directory, which binds names to ids
+    Directory(directory::Args),
     /// Print a shell's completion script
     Completions(completions::Args),
 }
@@ -28,8 +37,11 @@ impl Command {
         match self {
             Self::Call(args) => call::run(args).await,
             Self::Completions(args) => completions::run(&args),
+            Self::Directory(args) => directory::run(args).await,
+            Self::Forward(args) => forward::run(args).await,
             Self::Id(args) => id::run(&args),
             Self::Keygen(args) => keygen::run(&args),
+            Self::Optls(args) => optls::run(&args),
             Self::Serve(args) => serve::run(args).await,
         }
     }

@@ -3,23 +3,45 @@
 //! `listening` is always the first event. If the first key is quick to make, the record's file is
 //! in place by then. Each `record` event follows the write that it reports.
 
-use std::{convert::Infallible, path::PathBuf, pin::pin, time::Duration};
+use std::{convert::Infallible, net::SocketAddr, path::PathBuf, pin::pin, time::Duration};
 
 use firstflight::{Record, Server};
-use tokio::{sync::watch, task::spawn_blocking, time::sleep};
+use tokio::{
+    sync::{Semaphore, watch},
+    task::spawn_blocking,
+    time::sleep,
+};
 
-use crate::{events::Events, exit::Failure, options::ServerOptions, stop::Stop};
+use crate::{
+    events::Events,
+    exit::Failure,
+    options::{self, ServerOptions},
+    prometheus,
+    service::{self, Service},
+    stop::Stop,
+    tunnel,
+};
 
 /// How soon a record that could not be written is tried again.
 const RETRY: Duration = Duration::from_secs(5);
 
 #[derive(Debug, clap::Args)]
+#[command(group = clap::ArgGroup::new("service").required(true))]
 pub(crate) struct Args {
     #[command(flatten)]
     server: ServerOptions,
     /// Answer each request with itself
-    #[arg(long, required = true)]
+    #[arg(long, group = "service")]
     echo: bool,
+    /// Pass each call, and each connection from `forward`, to this TCP server
+    #[arg(long, value_name = "HOST:PORT", group = "service", value_parser = options::host_and_port)]
+    to: Option<String>,
+    /// The most forwarded connections, and calls to the TCP server, at once
+    #[arg(long, value_name = "N", default_value_t = tunnel::MAX_CONNECTIONS, value_parser = options::count())]
+    max_connections: u32,
+    /// Serve Prometheus metrics at http://ADDR/metrics, to whoever can reach it
+    #[arg(long, value_name = "ADDR", value_parser = options::host_and_port)]
+    metrics: Option<String>,
     /// Keep the current record in this file, for clients to use with --record
     #[arg(long, value_name = "FILE")]
     record_out: Option<PathBuf>,
@@ -32,12 +54,29 @@ pub(crate) async fn run(args: Args) -> Result<(), Failure> {
     let mut stop = Stop::listen()?;
     let events = Events::new(args.json);
     let credential = args.server.credential()?;
-    let server = args.server.start(&credential, |builder| builder).await?;
+    if let Some(path) = &args.record_out {
+        options::spare_keys(path)?;
+    }
+    let metrics = match &args.metrics {
+        Some(address) => Some(prometheus::start(address).await?),
+        None => None,
+    };
+    let server = args
+        .server
+        .start(&credential, |builder| builder.alpns(service::ALPNS))
+        .await?;
+    let service = Service {
+        backend: args.to,
+        events: events.clone(),
+        places: Semaphore::new(args.max_connections as usize),
+        timeout: args.server.timeout,
+        max_size: args.server.max_size,
+    };
 
-    let mut serving = pin!(echo(&server, &events));
+    let mut serving = pin!(service.run(&server));
     let result = tokio::select! {
         () = &mut serving => unreachable!("it ends only after `shutdown`"),
-        Err(failure) = announce(&server, args.record_out, &events) => Err(failure),
+        Err(failure) = announce(&server, args.record_out, metrics, &events) => Err(failure),
         () = stop.requested() => Ok(()),
     };
     stop.drain(async { tokio::join!(server.shutdown(), serving) })
@@ -45,24 +84,11 @@ pub(crate) async fn run(args: Args) -> Result<(), Failure> {
     result
 }
 
-async fn echo(server: &Server, events: &Events) {
-    let events = events.clone();
-    let handler = move |request: firstflight::Request| {
-        let events = events.clone();
-        async move {
-            events
-                .request(&request.connection, request.body.len(), request.early)
-                .await;
-            Ok(request.body)
-        }
-    };
-    server.serve(handler).await;
-}
-
 /// Says that the server listens, and then follows its records. Only the first write is fatal.
 async fn announce(
     server: &Server,
     path: Option<PathBuf>,
+    metrics: Option<SocketAddr>,
     events: &Events,
 ) -> Result<Infallible, Failure> {
     let mut records = server.records();
@@ -72,6 +98,12 @@ async fn announce(
     }
     tracing::info!(address = %server.local_addr(), id = %server.id(), "listening");
     events.listening("target", server.target()).await;
+    if let Some(address) = metrics {
+        tracing::info!("metrics are at http://{address}/metrics");
+        events
+            .emit("metrics", &[("address", address.to_string().into())])
+            .await;
+    }
     if !has_record {
         server.record().await;
         save(&mut records, &path).await?;

@@ -38,6 +38,8 @@ pub(crate) struct ClientOptions {
     /// How long a call, or a connection's handshake, may take
     #[arg(long, value_name = "SECONDS", default_value = "10", value_parser = super::seconds)]
     pub(crate) timeout: Duration,
+    #[command(flatten)]
+    diagnostics: super::diagnostics::Diagnostics,
 }
 
 #[derive(Clone, Copy, Debug, clap::ValueEnum)]
@@ -69,6 +71,12 @@ impl ClientOptions {
             })
             .post_quantum(self.post_quantum)
             .timeout(self.timeout);
+        if let Some(key_log) = self.diagnostics.key_log()? {
+            builder = builder.key_log(key_log);
+        }
+        if let Some(trace) = self.diagnostics.qlog()? {
+            builder = builder.qlog(trace);
+        }
         if let Some(path) = &self.key {
             builder = builder.identity(Identity::load(path)?);
         }

@@ -1,11 +1,18 @@
 //! Options that several commands share, and the environment variable of every option.
 
 mod client;
+mod diagnostics;
 mod server;
 
-use std::{env, time::Duration};
+use std::{env, path::Path, time::Duration};
 
-use clap::{Arg, ArgAction, Command, builder::BoolishValueParser};
+use anyhow::{Context, ensure};
+use clap::{
+    Arg, ArgAction, Command,
+    builder::{BoolishValueParser, RangedI64ValueParser},
+};
+use firstflight::record::file::read_text;
+use tokio::net::TcpListener;
 
 pub(crate) use self::{client::ClientOptions, server::ServerOptions};
 
@@ -60,4 +67,26 @@ pub(crate) fn host_and_port(text: &str) -> Result<String, &'static str> {
         return Ok(text.to_owned());
     }
     Err("write HOST:PORT, such as 127.0.0.1:4433, [::]:4433 or localhost:4433")
+}
+
+/// Reads a limit on connections.
+pub(crate) fn count() -> RangedI64ValueParser<u32> {
+    clap::value_parser!(u32).range(1..=1 << 20)
+}
+
+pub(crate) async fn listen_tcp(address: &str) -> anyhow::Result<TcpListener> {
+    let listener = TcpListener::bind(address).await;
+    listener.with_context(|| format!("cannot listen on {address}"))
+}
+
+/// Refuses a place for output that holds a private key, since a slip of the hand would destroy it.
+pub(crate) fn spare_keys(path: &Path) -> anyhow::Result<()> {
+    let is_key = path.is_file()
+        && read_text(path, 1 << 20).is_ok_and(|text| text.contains("PRIVATE KEY-----"));
+    ensure!(
+        !is_key,
+        "{} holds a private key, so it is not replaced",
+        path.display()
+    );
+    Ok(())
 }

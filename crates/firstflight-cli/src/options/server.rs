@@ -45,6 +45,8 @@ pub(crate) struct ServerOptions {
     /// The largest request of a call, and the largest reply
     #[arg(long, value_name = "BYTES", default_value_t = super::MAX_SIZE)]
     pub(crate) max_size: usize,
+    #[command(flatten)]
+    diagnostics: super::diagnostics::Diagnostics,
 }
 
 impl ServerOptions {
@@ -86,6 +88,12 @@ impl ServerOptions {
             .post_quantum(self.post_quantum)
             .timeout(self.timeout)
             .max_message_size(self.max_size);
+        if let Some(key_log) = self.diagnostics.key_log()? {
+            builder = builder.key_log(key_log);
+        }
+        if let Some(trace) = self.diagnostics.qlog()? {
+            builder = builder.qlog(trace);
+        }
         if let Some(path) = &self.allow {
             builder = builder.allow_file(path);
         }

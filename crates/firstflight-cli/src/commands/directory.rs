@@ -1,0 +1,106 @@
+//! `firstflight directory`: MinimaLT's directory and name service.
+//!
+//! The file of names is reloaded when it changes. One that is wrong leaves the last good one in force.
+
+use std::{
+    convert::Infallible,
+    path::{Path, PathBuf},
+    time::{Duration, SystemTime},
+};
+
+use anyhow::Context;
+use firstflight::{
+    Identity, Target,
+    minimalt::directory::{Directory, Names},
+};
+use tokio::{net::lookup_host, task::block_in_place, time::sleep};
+
+use crate::{events::Events, exit::Failure, options, stop::Stop};
+
+/// How often the file of names is looked at.
+const POLL: Duration = Duration::from_millis(500);
+
+#[derive(Debug, clap::Args)]
+#[command(after_help = "\
+Its clients and servers are programs that use the tunnel of the `minimalt` crate.
+`serve` and `call` run on QUIC, and find each other through DNS.")]
+pub(crate) struct Args {
+    /// The directory's key, from `firstflight keygen`
+    #[arg(long, value_name = "FILE")]
+    key: PathBuf,
+    /// The UDP address to serve on. Port 0 picks a free one
+    #[arg(long, value_name = "ADDR", value_parser = options::host_and_port)]
+    listen: String,
+    /// Which id may register each name: `NAME ID` on each line. It is reloaded when it changes
+    #[arg(long, value_name = "FILE")]
+    names: PathBuf,
+    /// Print one JSON object a line on standard output: listening and names events
+    #[arg(long)]
+    json: bool,
+}
+
+pub(crate) async fn run(args: Args) -> Result<(), Failure> {
+    let mut stop = Stop::listen()?;
+    let identity = Identity::load(&args.key)?;
+    let loaded = stamp(&args.names);
+    let names = Names::load(&args.names)?;
+    let bind = async {
+        let address = lookup_host(&args.listen)
+            .await?
+            .next()
+            .context("the name has no address")?;
+        anyhow::Ok(Directory::bind(identity, address, names)?)
+    };
+    let directory = bind
+        .await
+        .with_context(|| format!("cannot listen on {}", args.listen))?;
+
+    let events = Events::new(args.json);
+    tracing::info!(address = %directory.local_addr(), id = %directory.id(), "listening");
+    events
+        .listening(
+            "target",
+            Target::new(directory.id(), directory.local_addr()),
+        )
+        .await;
+    tokio::select! {
+        never = follow(&args.names, loaded, &directory, &events) => match never {},
+        () = stop.requested() => {}
+    }
+    stop.drain(directory.close()).await;
+    Ok(())
+}
+
+type Stamp = Option<(SystemTime, u64)>;
+
+fn stamp(path: &Path) -> Stamp {
+    let metadata = path.metadata().ok()?;
+    Some((metadata.modified().ok()?, metadata.len()))
+}
+
+async fn follow(
+    path: &Path,
+    mut loaded: Stamp,
+    directory: &Directory,
+    events: &Events,
+) -> Infallible {
+    let mut seen = loaded;
+    loop {
+        sleep(POLL).await;
+        // A file that is still changing may be half written.
+        let before = std::mem::replace(&mut seen, stamp(path));
+        if before != seen || loaded == seen {
+            continue;
+        }
+        loaded = seen;
+        match block_in_place(|| Names::load(path)) {
+            Ok(names) => {
+                let count = names.iter().len();
+                directory.set_names(names);
+                tracing::info!(count, "reloaded the names");
+                events.emit("names", &[("count", count.into())]).await;
+            }
+            Err(error) => tracing::warn!(%error, "the previous names stay in force"),
+        }
+    }
+}

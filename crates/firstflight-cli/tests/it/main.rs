@@ -1,0 +1,11 @@
+//! Runs the real program on loopback, as a script would.
+
+#![cfg(unix)]
+
+mod call;
+mod credentials;
+mod files;
+mod forward;
+mod operate;
+mod serve;
+mod support;
