@@ -119,13 +119,18 @@ impl Client {
         self.0.dialer.endpoint.local_addr()
     }
 
-    /// Closes every connection, and returns once the servers of calls have been told and new records
+    /// Closes every connection, and returns once the servers have been told and new records
     /// are in the cache. Call it before the program exits.
     pub async fn close(&self) {
         let pooled = self.0.pool.drain();
         self.0.dialer.endpoint.close(0u32.into(), b"");
         let mut saving = std::mem::take(&mut *lock(&self.0.dialer.saving));
         while saving.join_next().await.is_some() {}
+        let endpoint = &self.0.dialer.endpoint;
+        if endpoint.open_connections() > pooled.len() {
+            // There is no handle on those from `connect`, so their closes get a fixed time to leave.
+            drop(tokio::time::timeout(Duration::from_millis(50), endpoint.wait_idle()).await);
+        }
         pool::flush(pooled).await;
     }
 
