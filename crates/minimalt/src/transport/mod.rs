@@ -138,7 +138,9 @@ impl Transport {
 
     /// Queues bytes that need no packet of their own, since an answer may soon follow them.
     pub(crate) fn push_patiently(&mut self, bytes: &[u8]) {
-        if self.outgoing.backlog() == self.patient.into() && usize::from(self.patient) < BASE_MTU {
+        if self.outgoing.backlog() == usize::from(self.patient)
+            && usize::from(self.patient) < BASE_MTU
+        {
             self.patient += bytes.len() as u16;
         }
         self.outgoing.push(bytes);
