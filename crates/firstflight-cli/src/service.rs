@@ -77,7 +77,7 @@ impl Service {
         report.await;
         let mut tcp = self.connect(backend).await.ok_or(UNREACHABLE)?;
         let (reader, mut writer) = tcp.split();
-        let broke_off = |error| {
+        let broke_off = |error: std::io::Error| {
             tracing::warn!(backend, %error, "the backend broke off");
             BoxError::from("the backend broke off")
         };

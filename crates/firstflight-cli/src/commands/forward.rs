@@ -7,7 +7,7 @@ use std::{sync::Arc, time::Duration};
 
 use firstflight::{Cause, Client, Target, session::ErrorKind};
 use tokio::{
-    net::{TcpListener, TcpStream},
+    net::TcpStream,
     task::JoinSet,
     time::{sleep, timeout},
 };

@@ -175,9 +175,10 @@ fn it_outlives_its_server_and_delivers_once_after_a_restart() {
 
     drop(server);
     let server = home.serve_on(&address, &service);
-    open.write_all(b"enough bytes for a stateless reset to answer")
-        .unwrap();
-    assert_eq!(until_reset(&open), b"");
+    // A late acknowledgment may already have drawn the stateless reset, and then the write fails.
+    let written = open.write_all(b"enough bytes for a stateless reset to answer");
+    let error = written.and_then(|()| open.read(&mut [0])).unwrap_err();
+    assert_eq!(error.kind(), ErrorKind::ConnectionReset);
     // A node vouches only for the time since it started, which must cover the handshake.
     thread::sleep(Duration::from_millis(500));
     assert_eq!(exchange(&forward.connect(), b"again"), b"again");
