@@ -4,13 +4,19 @@ use std::{sync::Arc, time::Duration};
 
 use firstflight_record::Identity;
 use firstflight_session::{
-    Action, ClientHandshake, ErrorKind, HandshakeError, Output, Secret, ServerHandshake, Side,
-    Step, x25519,
+    Action, ClientHandshake, Env, ErrorKind, HandshakeError, Output, Secret, ServerHandshake, Side,
+    Step, aead::Cipher, x25519,
 };
 use firstflight_testkit::{Link, Pair, PairError, Setup};
 use quinn::Dir;
 
-use crate::{ClientAuth, ClientConfig, PrivateKey, ServerConfig, key::DUMMY, resolver::Static};
+use crate::{
+    ClientAuth, ClientConfig, PrivateKey, ServerConfig, Slot,
+    key::{DUMMY, is_canonical},
+    noise::{Noise, Prologue},
+    resolver::Static,
+    wire::{Hello, Offer},
+};
 
 fn pair(client: ClientConfig, server: ServerConfig) -> Pair {
     Pair::new(
@@ -27,6 +33,14 @@ fn refusal(client: ClientConfig, server: ServerConfig) -> ErrorKind {
         }
         other => panic!("the server did not refuse: {other:?}"),
     }
+}
+
+fn sent(out: Output) -> Vec<Vec<u8>> {
+    let message = |action| match action {
+        Action::Send(message) => Some(message),
+        _ => None,
+    };
+    out.into_iter().filter_map(message).collect()
 }
 
 /// A client that has stolen the server's key, and with it writes message 1 in the victim's name.
@@ -84,16 +98,6 @@ fn the_servers_key_does_not_let_a_thief_pass_for_a_client() {
 #[test]
 fn a_thief_cannot_confirm_by_guessing_or_by_reflecting() {
     let (key, victim) = (PrivateKey::generate(), PrivateKey::generate());
-    let sent = |out: Output| -> Vec<_> {
-        let message = |action| {
-            if let Action::Send(message) = action {
-                Some(message)
-            } else {
-                None
-            }
-        };
-        out.into_iter().filter_map(message).collect()
-    };
     for reflects in [false, true] {
         let (mut hello, mut flight, mut last) = <(Output, Output, Output)>::default();
         Arc::new(impersonator(&key, &victim))
@@ -153,4 +157,63 @@ fn a_low_order_static_key_is_refused() {
         shared: Ok(Secret::new([0; 32])).into(),
     });
     assert_eq!(refusal(client, ServerConfig::new(key)), ErrorKind::WeakKey);
+}
+
+#[test]
+fn a_static_key_has_one_spelling() {
+    let key = PrivateKey::generate();
+    for mut alias in [DUMMY.clone(), PrivateKey::generate()] {
+        alias.public.0[31] |= 0x80;
+        let client = ClientConfig::new(key.public_key()).with_key(alias);
+        let server = ServerConfig::new(key.clone()).with_client_auth(ClientAuth::Required);
+        assert_eq!(refusal(client, server), ErrorKind::WeakKey);
+    }
+
+    let near_the_modulus = [0xec, 0xed, 0xf6].map(|low| {
+        let mut bytes = [0xff; 32];
+        (bytes[0], bytes[31]) = (low, 0x7f);
+        is_canonical(&x25519::PublicKey(bytes))
+    });
+    assert_eq!(near_the_modulus, [true, false, false]);
+}
+
+#[test]
+fn a_sealed_route_is_of_no_use_under_another_first_message() {
+    let (key, front) = (PrivateKey::generate(), PrivateKey::generate());
+    let victim = ClientConfig::new(key.public_key()).with_front_key(front.public_key());
+    let mut out = Output::default();
+    Arc::new(victim)
+        .start("hidden.test", &[], &mut out)
+        .unwrap();
+    let seen = sent(out).remove(0);
+
+    // The observer has guessed the right server, and asks for the proof.
+    let (observer, random) = (
+        Static::new(DUMMY.clone(), key.public),
+        Env::default().random,
+    );
+    let server = Arc::new(ServerConfig::new(key));
+    server.keyring().set(Slot::Front, front);
+    let answer = |hello: &[u8]| {
+        let session = server.clone().start(Vec::new());
+        session.receive(hello, &mut Output::default()).map(drop)
+    };
+    assert_eq!(answer(&seen), Ok(()));
+    for tie in [None, Some(&[0; 32])] {
+        let mut hello = Hello::decode(&seen).unwrap();
+        let offer = Offer {
+            parameters: &[],
+            alpns: Vec::new(),
+            cipher: Cipher::preferred(),
+            id: None,
+        };
+        let prologue = Prologue::new(hello.route, tie, None);
+        let mut noise = Noise::initiator(&observer, &prologue, &random).unwrap();
+        let message = noise.write(&offer.encode()).unwrap();
+        hello.messages = vec![&message];
+        assert_eq!(
+            answer(&hello.encode()).unwrap_err().kind(),
+            ErrorKind::Forged
+        );
+    }
 }

@@ -20,7 +20,7 @@ use crate::{
     noise::{Noise, Prologue},
     resolver::Static,
     schedule::Schedule,
-    wire::{self, Answer, Hello, Hint, MAX_ALPNS, MAX_SERVER_KEYS, Offer, Reply, Route},
+    wire::{self, Answer, Hello, Hint, MAX_ALPNS, MAX_SERVER_KEYS, Offer, Reply, Route, Tie},
 };
 
 /// How a client connects to one server. It converts into a [`quinn::ClientConfig`].
@@ -211,20 +211,22 @@ impl ClientConfig {
         Self { env, ..self }
     }
 
-    /// The route as it travels.
-    fn route(&self, name: &str) -> Result<Vec<u8>, HandshakeError> {
+    /// The route as it travels, and the tie that is sealed in it.
+    fn route(&self, name: &str) -> Result<(Vec<u8>, Option<Tie>), HandshakeError> {
         if !wire::is_valid_name(name) {
             let detail = "a host name is at most 255 characters of ASCII, with no spaces";
             return Err(HandshakeError::new(ErrorKind::Malformed, detail));
         }
         let route = Route {
+            tie: self.front.map(|_| self.env.random_bytes()),
             name: wire::normal_name(name),
             hints: self.servers.iter().map(|server| server.hint).collect(),
         };
-        match &self.front {
-            Some(front) => Noise::seal(&front.0, &route.encode(true), &self.env.random),
-            None => Ok(route.encode(false)),
-        }
+        let bytes = match &self.front {
+            Some(front) => Noise::seal(&front.0, &route.encode(), &self.env.random)?,
+            None => route.encode(),
+        };
+        Ok((bytes, route.tie))
     }
 }
 
@@ -242,7 +244,7 @@ impl ClientHandshake for ClientConfig {
         if self.alpns.len() > MAX_ALPNS {
             return Err(DecodeError::TooLarge("ALPN list").into());
         }
-        let route = self.route(name)?;
+        let (route, tie) = self.route(name)?;
         let offer = Offer {
             parameters,
             alpns: self.alpns.iter().map(Vec::as_slice).collect(),
@@ -253,7 +255,7 @@ impl ClientHandshake for ClientConfig {
 
         let (mut attempts, mut messages) = (Vec::with_capacity(self.servers.len()), Vec::new());
         for server in &self.servers {
-            let prologue = Prologue::new(&route, server.id().as_ref());
+            let prologue = Prologue::new(&route, tie.as_ref(), server.id().as_ref());
             let mut noise = Noise::initiator(&server.local, &prologue, &self.env.random)?;
             messages.push(noise.write(&offer)?);
             attempts.push(noise);

@@ -18,6 +18,13 @@ const MAX_FILE_LEN: usize = 64 * 1024;
 pub(crate) static DUMMY: LazyLock<PrivateKey> =
     LazyLock::new(|| PrivateKey::new(x25519::SecretKey::from_secret(Secret::new([0; 32]))));
 
+/// Whether `key` is below 2²⁵⁵ − 19. X25519 reads any other 32 bytes as one of those keys.
+pub(crate) fn is_canonical(key: &x25519::PublicKey) -> bool {
+    let mut modulus = [0xff; 32];
+    (modulus[0], modulus[31]) = (0xed, 0x7f);
+    key.0.iter().rev().lt(modulus.iter().rev())
+}
+
 /// Why a key cannot be used.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
 #[non_exhaustive]

@@ -11,6 +11,7 @@ use crate::{
     VERSION,
     resolver::{self, Static},
     schedule::Schedule,
+    wire::Tie,
 };
 
 /// The most that a message adds to its payload: two keys and two tags.
@@ -28,9 +29,10 @@ pub(crate) struct Prologue(Vec<u8>);
 
 impl Prologue {
     /// `route` is as it travels. Two ids convert to each X25519 key, so the server's is bound too.
-    pub(crate) fn new(route: &[u8], server: Option<&Id>) -> Self {
+    pub(crate) fn new(route: &[u8], tie: Option<&Tie>, server: Option<&Id>) -> Self {
         let mut prologue = Self::labelled("noise-quic");
         prologue.0.put_vector(route);
+        prologue.0.put_option(tie, |tie, out| out.put(tie));
         prologue
             .0
             .put_option(server, |id, out| out.put(id.as_bytes()));

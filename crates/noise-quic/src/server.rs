@@ -15,7 +15,7 @@ use firstflight_session::{
 
 use crate::{
     KeyError, Keyring, ServerKey, Slot, VERSION,
-    key::DUMMY,
+    key::{DUMMY, is_canonical},
     noise::{Noise, Prologue},
     schedule::Schedule,
     wire::{Answer, Hello, Offer, Reply, Route},
@@ -25,7 +25,8 @@ use crate::{
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum ClientAuth {
-    /// An anonymous client is refused.
+    /// An anonymous client is refused. Anyone can make a key, so this alone keeps nobody out: see
+    /// [`ServerConfig::with_allowed_clients`].
     Required,
     /// A client that has a key is reported by it. One that has none is let in with no identity.
     #[default]
@@ -90,6 +91,8 @@ impl ServerConfig {
     }
 
     /// Sets whether clients authenticate. The default is [`ClientAuth::Optional`].
+    ///
+    /// It has no effect on a server that has [allowed clients](Self::with_allowed_clients).
     #[must_use]
     pub fn with_client_auth(self, client_auth: ClientAuth) -> Self {
         Self {
@@ -98,7 +101,8 @@ impl ServerConfig {
         }
     }
 
-    /// Refuses each client for which `allowed` is false, and sets [`ClientAuth::Required`].
+    /// Refuses anonymous clients, and each client for which `allowed` is false, whatever
+    /// [`with_client_auth`](Self::with_client_auth) says.
     ///
     /// `allowed` sees a claim that is not yet proved, on the endpoint's task. It must be quick, and
     /// must not take the call to mean that the client is there.
@@ -109,7 +113,6 @@ impl ServerConfig {
     ) -> Self {
         Self {
             allowed: Some(Arc::new(allowed)),
-            client_auth: ClientAuth::Required,
             ..self
         }
     }
@@ -163,8 +166,18 @@ impl ServerConfig {
         key: x25519::PublicKey,
         id: Option<[u8; Id::LEN]>,
     ) -> Result<Option<PeerIdentity>, HandshakeError> {
+        if !is_canonical(&key) {
+            return Err(HandshakeError::new(
+                ErrorKind::WeakKey,
+                "the client's static key is not in canonical form",
+            ));
+        }
+        let client_auth = match self.allowed {
+            Some(_) => ClientAuth::Required,
+            None => self.client_auth,
+        };
         let claim = match id {
-            _ if key == DUMMY.public || self.client_auth == ClientAuth::Anonymous => None,
+            _ if key == DUMMY.public || client_auth == ClientAuth::Anonymous => None,
             None => Some(PeerIdentity::X25519(key.0)),
             Some(id) if Id::from_bytes(id).is_ok_and(|id| id.to_x25519() == key) => {
                 Some(PeerIdentity::Ed25519(id))
@@ -178,7 +191,7 @@ impl ServerConfig {
         };
         let refused = |detail| Err(HandshakeError::new(ErrorKind::ClientRefused, detail));
         match (&claim, &self.allowed) {
-            (None, _) if self.client_auth == ClientAuth::Required => {
+            (None, _) if client_auth == ClientAuth::Required => {
                 refused("clients must authenticate")
             }
             (Some(claim), Some(allowed)) if !allowed(claim) => {
@@ -229,7 +242,7 @@ impl Session for ExpectHello {
         let route = config.route(&hello)?;
         let (index, key) = config.keyring.select(&route)?;
 
-        let prologue = Prologue::new(hello.route, key.id().as_ref());
+        let prologue = Prologue::new(hello.route, route.tie.as_ref(), key.id().as_ref());
         let mut noise = Noise::responder(&key.local, &prologue, &config.env.random)?;
         let payload = noise.read(hello.messages[index])?;
         let offer = Offer::decode(&payload)?;

@@ -12,7 +12,12 @@ pub(crate) const MAX_SERVER_KEYS: usize = 8;
 pub(crate) const MAX_ALPNS: usize = 32;
 const MAX_NAME_LEN: usize = 255;
 /// Every sealed route is padded to the longest, so that its length says nothing.
-const SEALED_ROUTE_LEN: usize = 2 + MAX_NAME_LEN + 1 + MAX_SERVER_KEYS * size_of::<Hint>();
+const SEALED_ROUTE_LEN: usize =
+    size_of::<Tie>() + 2 + MAX_NAME_LEN + 1 + MAX_SERVER_KEYS * size_of::<Hint>();
+
+/// Random bytes inside a sealed route, which IK's prologue repeats. Without them an observer could
+/// put the route before a first message of its own, and learn the name from the answer.
+pub(crate) type Tie = [u8; 32];
 
 /// Lets a server pick the key that a message is for, without trying each.
 pub(crate) type Hint = [u8; 4];
@@ -34,17 +39,20 @@ pub(crate) fn is_valid_name(name: &str) -> bool {
 
 /// Whom a hello is for.
 pub(crate) struct Route {
+    /// There exactly if the route is sealed.
+    pub(crate) tie: Option<Tie>,
     pub(crate) name: String,
     /// One for each of the hello's Noise messages.
     pub(crate) hints: Vec<Hint>,
 }
 
 impl Route {
-    pub(crate) fn encode(&self, for_sealing: bool) -> Vec<u8> {
+    pub(crate) fn encode(&self) -> Vec<u8> {
         let mut out = Vec::with_capacity(SEALED_ROUTE_LEN);
+        out.extend(self.tie.iter().flatten());
         out.put_vector(self.name.as_bytes());
         out.put_vector(self.hints.as_flattened());
-        if for_sealing {
+        if self.tie.is_some() {
             out.resize(SEALED_ROUTE_LEN, 0);
         }
         out
@@ -52,6 +60,7 @@ impl Route {
 
     pub(crate) fn decode(bytes: &[u8], was_sealed: bool) -> Result<Self, DecodeError> {
         let mut reader = Reader::new(bytes);
+        let tie = was_sealed.then(|| reader.array("tie")).transpose()?;
         let name = str::from_utf8(reader.vector("host name")?)
             .ok()
             .filter(|name| is_valid_name(name));
@@ -63,6 +72,7 @@ impl Route {
             reader.finish("route")?;
         }
         Ok(Self {
+            tie,
             name,
             hints: hints.to_vec(),
         })

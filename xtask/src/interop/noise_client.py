@@ -241,13 +241,13 @@ def start_noise(pattern: str, prologue: bytes, remote: bytes, local: bytes | Non
     return state
 
 
-def make_route(args: argparse.Namespace) -> bytes:
+def make_route(args: argparse.Namespace, tie: bytes | None) -> bytes:
     hint = labelled_hash("noise-quic key hint", args.server_key, args.server_id or b"")[:4]
     route = vector(args.name.encode()) + vector(hint)
-    if args.front_key is None:
+    if tie is None:
         return route
     sealer = start_noise("N", vector(b"noise-quic front") + VERSION, args.front_key, None)
-    return bytes(sealer.write_message(route.ljust(290, b"\0")))
+    return bytes(sealer.write_message(tie + route.ljust(290, b"\0")))
 
 
 def connect(quic: Quic, args: argparse.Namespace) -> Ratchet:
@@ -256,8 +256,9 @@ def connect(quic: Quic, args: argparse.Namespace) -> Ratchet:
     window = vector(varint(10_000))
     parameters = b"\x0f" + vector(quic.own_id) + b"\x04" + window + b"\x05" + window
 
-    route = make_route(args)
-    prologue = vector(b"noise-quic") + VERSION + vector(route) + option(args.server_id)
+    tie = None if args.front_key is None else os.urandom(32)
+    route = make_route(args, tie)
+    prologue = vector(b"noise-quic") + VERSION + vector(route) + option(tie) + option(args.server_id)
     state = start_noise("IK", prologue, args.server_key, args.key)
     offer = vector(parameters) + b"\1" + vector(b"interop") + bytes([args.cipher]) + option(args.id)
     first = bytes(state.write_message(offer))

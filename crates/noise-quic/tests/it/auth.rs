@@ -34,21 +34,28 @@ fn each_mode_treats_named_and_anonymous_clients_as_it_says() {
 }
 
 #[test]
-fn an_allow_list_shuts_anonymous_clients_out_unless_told_otherwise() {
-    let client = ClientConfig::new(key(1).public_key());
-    let server = ServerConfig::new(key(1)).with_allowed_clients(|_| false);
-    assert_eq!(
-        connect(&client, &server).unwrap_err().kind(),
-        ErrorKind::ClientRefused
-    );
-    let server = server.with_client_auth(ClientAuth::Optional);
-    assert!(connect(&client, &server).is_ok());
-    assert_eq!(
-        connect(&client.with_key(key(2)), &server)
-            .unwrap_err()
-            .kind(),
-        ErrorKind::ClientRefused
-    );
+fn an_allow_list_holds_in_every_mode() {
+    let anonymous = ClientConfig::new(key(1).public_key());
+    let [listed, unlisted] = [2, 3].map(|seed| anonymous.clone().with_key(key(seed)));
+    let list = |server: ServerConfig| {
+        server.with_allowed_clients(|peer| *peer == key(2).public_key().into())
+    };
+    for mode in [
+        ClientAuth::Required,
+        ClientAuth::Optional,
+        ClientAuth::Anonymous,
+    ] {
+        let base = ServerConfig::new(key(1));
+        for server in [
+            list(base.clone()).with_client_auth(mode),
+            list(base.with_client_auth(mode)),
+        ] {
+            let outcomes = [&listed, &unlisted, &anonymous]
+                .map(|client| connect(client, &server).err().map(|error| error.kind()));
+            let refused = Some(ErrorKind::ClientRefused);
+            assert_eq!(outcomes, [None, refused, refused], "{mode:?}");
+        }
+    }
 }
 
 #[test]
