@@ -7,8 +7,9 @@ use std::path::Path;
 use std::sync::Arc;
 
 use firstflight_record::file::{self, Access};
-use firstflight_record::{CertificateDer, Chain, FileError, Id, TextError, armor};
+use firstflight_record::{CertificateDer, Chain, FileError, Id, TextError, Utc, armor};
 use firstflight_session::codec::{DecodeError, Put, Reader};
+use firstflight_session::kdf::{self, Hash};
 
 use crate::{Curve, DhKey, Error, Period, PublicKey};
 
@@ -78,6 +79,21 @@ pub(crate) enum Delegator {
     Identity(Chain),
     /// A signing certificate's chain, and the TLS signature scheme that its key uses.
     Certificate(Vec<CertificateDer<'static>>, u16),
+}
+
+/// Whose key a credential says that it is. Anyone can vouch for another's public key, so a
+/// handshake binds this even when the credential stays at home.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct Owner(pub(crate) Hash);
+
+impl Owner {
+    pub(crate) fn identity(id: Id) -> Self {
+        Self(kdf::hash("optls identity", &[id.as_bytes()]))
+    }
+
+    pub(crate) fn certificate(leaf: &[u8]) -> Self {
+        Self(kdf::hash("optls certificate", &[leaf]))
+    }
 }
 
 impl Statement {
@@ -278,6 +294,29 @@ impl Credential {
             Body::Certificate(chain, _) => Some(chain),
             Body::Delegation(..) => None,
         }
+    }
+
+    pub(crate) fn owner(&self) -> Owner {
+        match self.body() {
+            #[cfg(feature = "x509")]
+            Body::Certificate(chain, _) => Owner::certificate(&chain[0]),
+            Body::Delegation(statement, _) => match &statement.signer {
+                Delegator::Identity(chain) => Owner::identity(chain.id()),
+                Delegator::Certificate(chain, _) => Owner::certificate(&chain[0]),
+            },
+        }
+    }
+
+    /// Checks that `next` continues this credential, so that a retired key does not come back.
+    pub(crate) fn check_renewable(&self, next: Period) -> Result<(), Error> {
+        let cause = match self.period() {
+            Some(period) if next.not_before() <= period.not_after() => return Ok(()),
+            Some(period) => format!("it expired at {}", Utc(period.not_after())),
+            None => "it is for one handshake".into(),
+        };
+        Err(Error::Invalid(format!(
+            "the credential cannot be renewed, since {cause}: issue a new one from the public key"
+        )))
     }
 
     pub(crate) fn statement(&self) -> Option<&Statement> {

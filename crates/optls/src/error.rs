@@ -8,6 +8,8 @@ use firstflight_session::{ErrorKind, HandshakeError, UnixTime};
 use crate::{Curve, Role};
 
 /// Why a key or a credential cannot be made or accepted.
+///
+/// As a [`HandshakeError`], which the peer is sent, it loses its keys, names and times to the log.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
 #[non_exhaustive]
 pub enum Error {
@@ -96,6 +98,28 @@ impl Error {
         Self::Invalid(format!("the {what} is invalid: {cause}"))
     }
 
+    /// The cause in words that a peer may be sent in the clear: no key, no name and no time.
+    pub(crate) fn public_text(&self) -> String {
+        let text = match self {
+            Self::Expired { .. } => {
+                "the credential has expired, by the clock of the side that checked it: renew it or set that clock"
+            }
+            Self::NotYetValid { .. } => {
+                "the credential is not valid yet, by the clock of the side that checked it: check that clock"
+            }
+            Self::TooLong { .. } => "the delegation lasts longer than the limit of 7 days",
+            Self::WrongName { .. } => "the certificate is not for the name that was asked for",
+            Self::WrongIdentity(_) => "the credential is not from a trusted identity",
+            Self::Sign(_) => {
+                tracing::error!(error = %self, "cannot sign a delegation");
+                return "the signer failed".into();
+            }
+            _ => return self.to_string(),
+        };
+        tracing::info!(error = %self, "refused the peer's credential");
+        text.into()
+    }
+
     #[cfg(not(feature = "x509"))]
     pub(crate) fn needs_x509() -> Self {
         Self::Invalid("X.509 credentials need the `x509` feature of optls".into())
@@ -116,7 +140,7 @@ impl From<Error> for HandshakeError {
             Error::Sign(_) => ErrorKind::Internal,
             _ => ErrorKind::BadCredential,
         };
-        Self::new(kind, error.to_string())
+        Self::new(kind, error.public_text())
     }
 }
 
@@ -136,7 +160,7 @@ impl From<DelegationError> for Error {
     fn from(error: DelegationError) -> Self {
         match error {
             DelegationError::Forged => Self::BadSignature,
-            other => Self::Invalid(other.to_string()),
+            other => Self::Invalid(HandshakeError::from(other).detail().into()),
         }
     }
 }

@@ -3,7 +3,7 @@
 use firstflight_record::{Chain, Identity};
 use firstflight_session::codec::Put;
 
-use crate::credential::{Bound, Delegator, Statement};
+use crate::credential::{Bound, Delegator, Owner, Statement};
 use crate::{Credential, Error, Period, PublicKey, Role};
 
 /// A signing key that delegates: a firstflight identity, a node of one, or a certificate's holder.
@@ -50,14 +50,18 @@ impl Issuer {
 
     /// Delegates again to the key of `old`, in the same role, for a new period.
     ///
-    /// `old` must be this issuer's own, so that a file that was swapped gains nothing.
+    /// `old` must be this issuer's own, and `period` must start before `old` ends. So a file that
+    /// was swapped brings in no foreign key and no retired one. It can bring in any key whose
+    /// delegation is still valid: if others can write the file, check [`Credential::key`] first.
+    ///
+    /// The limit of 7 days runs from a key's last renewal. To be rid of a key, stop renewing it.
     pub fn renew(&self, old: &Credential, period: Period) -> Result<Credential, Error> {
         let not_ours =
             || Error::Invalid("the credential is not a delegation by this issuer".into());
         let statement = old.statement().ok_or_else(not_ours)?;
         let is_ours = match (&self.0, &statement.signer) {
             (Kind::Identity(ours), Delegator::Identity(theirs)) => {
-                ours.signing_key() == theirs.signing_key()
+                (ours.chain().id(), ours.signing_key()) == (theirs.id(), theirs.signing_key())
             }
             #[cfg(feature = "x509")]
             (Kind::Certificate(ours), Delegator::Certificate(theirs, _)) => {
@@ -69,6 +73,7 @@ impl Issuer {
             return Err(not_ours());
         }
         crate::trust::check_signature(old)?;
+        old.check_renewable(period)?;
         self.delegate(old.key(), statement.role, period)
     }
 
@@ -104,6 +109,15 @@ impl Issuer {
         };
         bytes.put_vector(&signature);
         Ok(bytes)
+    }
+
+    /// The owner of every key that this delegates to.
+    pub(crate) fn owner(&self) -> Owner {
+        match &self.0 {
+            Kind::Identity(credential) => Owner::identity(credential.chain().id()),
+            #[cfg(feature = "x509")]
+            Kind::Certificate(signer) => Owner::certificate(&signer.certificates()[0]),
+        }
     }
 
     /// A node's own delegation can be renewed under us, which outdates what we have signed.

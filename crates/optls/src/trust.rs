@@ -9,7 +9,7 @@ use firstflight_session::codec::{Put, Reader};
 use firstflight_session::kdf::{self, Hash};
 use firstflight_session::{PeerIdentity, UnixTime, x25519};
 
-use crate::credential::{Body, Bound, Delegator, Statement};
+use crate::credential::{Body, Bound, Delegator, Owner, Statement};
 #[cfg(feature = "x509")]
 use crate::x509;
 use crate::{Credential, Error, Period, PublicKey, Role, VERSION};
@@ -88,6 +88,7 @@ impl Standing {
 #[derive(Clone, Debug)]
 pub(crate) struct Verified {
     pub(crate) key: PublicKey,
+    pub(crate) owner: Owner,
     pub(crate) standing: Standing,
     /// Whether the key may serve in other handshakes.
     pub(crate) is_reusable: bool,
@@ -164,6 +165,7 @@ impl Trust {
         ));
         Ok(Verified {
             key: *credential.key(),
+            owner: credential.owner(),
             standing,
             is_reusable: credential.period().is_some(),
         })
@@ -214,6 +216,7 @@ impl Trust {
         (self.ids.contains(&record.id()) && period.check_length().is_ok() && period.contains(now))
             .then_some(Verified {
                 key,
+                owner: Owner::identity(record.id()),
                 standing,
                 is_reusable: true,
             })

@@ -16,6 +16,7 @@ use super::message::{
 };
 use super::tree::{EphemeralBranch, Proof, StaticBranch};
 use super::{ClientConfig, Details, Mode, VERSION, ticket};
+use crate::credential::Owner;
 use crate::trust::{Standing, Subject, Verified};
 use crate::{Credential, Error};
 
@@ -104,7 +105,7 @@ impl ClientHandshake for ClientConfig {
             share: ephemeral.as_ref().map(x25519::SecretKey::public_key),
             known_key: known
                 .as_ref()
-                .map(|known| message::key_name(known.key.as_bytes())),
+                .map(|known| message::key_name(&known.key, known.owner)),
             psk: psk.as_ref().map(|_| PskOffer {
                 is_external: self.psk.is_some(),
                 may_skip_dhe: self.mode == Mode::Psk,
@@ -134,11 +135,9 @@ impl ClientHandshake for ClientConfig {
                     known_branch.insert(static_branch(ephemeral.as_ref(), known.as_ref())?)
                 }
             };
-            out.offer_early(
-                self.cipher,
-                branch.early_secret(&transcript.hash()),
-                terms.limits,
-            );
+            let owner = known.as_ref().filter(|_| psk.is_none()).map(|k| k.owner);
+            let hash = message::early_hash(transcript.clone(), owner);
+            out.offer_early(self.cipher, branch.early_secret(&hash), terms.limits);
         }
         let nonce = hello.nonce;
         Ok(Box::new(ExpectServerHello(Offer {
@@ -210,6 +209,8 @@ struct ExpectServerFlight {
 struct Claim {
     branch: StaticBranch,
     standing: Standing,
+    /// Of the semi-static key. A ticket's secret has it mixed in already.
+    owner: Option<Owner>,
     /// A credential that arrived in this handshake and may serve in others.
     fresh_key: Option<Verified>,
     keyed_early_data: bool,
@@ -221,6 +222,7 @@ impl Offer {
             (Mode::Psk | Mode::PskDhe, Some(psk), _, []) => Ok(Claim {
                 branch: psk.branch,
                 standing: psk.standing,
+                owner: None,
                 fresh_key: None,
                 keyed_early_data: true,
             }),
@@ -229,6 +231,7 @@ impl Offer {
                 branch: branch
                     .map_or_else(|| static_branch(self.ephemeral.as_ref(), Some(&known)), Ok)?,
                 standing: known.standing,
+                owner: Some(known.owner),
                 fresh_key: None,
             }),
             (Mode::SemiStatic, _, _, [_, ..]) => {
@@ -241,6 +244,7 @@ impl Offer {
                 Ok(Claim {
                     branch: static_branch(self.ephemeral.as_ref(), Some(&verified))?,
                     standing: verified.standing.clone(),
+                    owner: Some(verified.owner),
                     fresh_key: verified.is_reusable.then_some(verified),
                     keyed_early_data: false,
                 })
@@ -270,6 +274,9 @@ impl Session for ExpectServerFlight {
         } = offer;
 
         transcript.add(flight.terms_bytes);
+        if let Some(owner) = claim.owner {
+            transcript.add(&owner.0);
+        }
         let master = ephemeral.join(&claim.branch, transcript.hash());
         transcript.add(flight.ticket);
         if !claim

@@ -7,6 +7,8 @@ use firstflight_session::{Limits, UnixTime, x25519};
 
 use super::tree::Proof;
 use super::{Mode, VERSION};
+use crate::PublicKey;
+use crate::credential::Owner;
 
 pub(super) const MAX_ALPNS: usize = 32;
 
@@ -17,11 +19,19 @@ pub(super) fn transcript() -> Transcript {
     Transcript::new("OPTLS", VERSION)
 }
 
-/// Names a semi-static key in a hello. It only selects a key, and proves nothing.
+/// What early data is bound to: the hello, and the owner of the semi-static key if that keys it.
+pub(super) fn early_hash(mut hello: Transcript, owner: Option<Owner>) -> Hash {
+    if let Some(owner) = owner {
+        hello.add(&owner.0);
+    }
+    hello.hash()
+}
+
+/// Names a semi-static key and its owner in a hello. It only selects a key, and proves nothing.
 pub(super) type KeyName = [u8; 8];
 
-pub(super) fn key_name(key: &[u8]) -> KeyName {
-    let hash = kdf::hash("optls key name", &[key]);
+pub(super) fn key_name(key: &PublicKey, owner: Owner) -> KeyName {
+    let hash = kdf::hash("optls key name", &[key.as_bytes(), &owner.0]);
     std::array::from_fn(|i| hash[i])
 }
 

@@ -12,6 +12,7 @@ use firstflight_session::{
 use super::message::{self, ClientHello, PskOffer, ServerHello, ServerTerms};
 use super::tree::{EphemeralBranch, Proof, StaticBranch};
 use super::{Details, Mode, ServerConfig, VERSION, lock};
+use crate::credential::Owner;
 
 impl ServerHandshake for ServerConfig {
     fn version(&self) -> Version {
@@ -37,11 +38,19 @@ struct Choice {
     static_secret: Secret,
     branch: StaticBranch,
     credential: Vec<u8>,
+    /// Of the semi-static key, if that is the proof.
+    owner: Option<Owner>,
     /// Whether the client keyed any early data from this branch.
     keyed_early_data: bool,
 }
 
 impl ServerConfig {
+    /// A ticket stands for an anonymous client, and may come from a clone with other modes.
+    fn uses_tickets(&self) -> bool {
+        self.modes.contains(&Mode::SemiStatic)
+            && self.modes.iter().any(|mode| *mode != Mode::SemiStatic)
+    }
+
     /// `None` for a ticket that is of no use, which is not the client's fault.
     fn choose_psk(
         &self,
@@ -56,6 +65,7 @@ impl ServerConfig {
         let (mode, secret) = match (mode, offer.is_external) {
             (None, true) => return Err(unsupported("the server does not allow this PSK mode")),
             (None, false) => return Ok(None),
+            (Some(_), false) if !self.uses_tickets() => return Ok(None),
             // An unknown label takes the same path as a wrong secret, so labels cannot be probed.
             (Some(mode), true) => {
                 let decoy = Secret::random(&*self.env.random);
@@ -82,6 +92,7 @@ impl ServerConfig {
             static_secret: secret,
             branch,
             credential: Vec::new(),
+            owner: None,
             keyed_early_data: true,
         }))
     }
@@ -91,7 +102,7 @@ impl ServerConfig {
             .share
             .filter(|_| self.modes.contains(&Mode::SemiStatic))
             .ok_or_else(|| unsupported("the server requires a pre-shared key"))?;
-        let (key, credential) = self.keys.answer(hello, &self.env)?;
+        let (key, owner, credential) = self.keys.answer(hello, &self.env)?;
         let static_secret = key.agree(&share.into())?;
         Ok(Choice {
             mode: Mode::SemiStatic,
@@ -99,6 +110,7 @@ impl ServerConfig {
             static_secret,
             keyed_early_data: credential.is_empty() && hello.psk.is_none(),
             credential,
+            owner: Some(owner),
         })
     }
 }
@@ -147,6 +159,7 @@ impl Session for ExpectClientHello {
             static_secret,
             branch,
             credential,
+            owner,
             keyed_early_data,
         } = choice.map_or_else(|| config.choose_semi_static(&hello), Ok)?;
 
@@ -172,7 +185,7 @@ impl Session for ExpectClientHello {
         if !alpn.is_empty() {
             out.alpn(alpn);
         }
-        let hello_hash = transcript.hash();
+        let hello_hash = message::early_hash(transcript.clone(), owner);
         let early_accepted = keyed_early_data && self.takes_early_data(&hello, hello_hash, alpn);
         if early_accepted {
             out.accept_early(hello.cipher, branch.early_secret(&hello_hash));
@@ -196,10 +209,12 @@ impl Session for ExpectClientHello {
         };
         let mut flight = terms.encode();
         transcript.add(&flight);
+        if let Some(owner) = owner {
+            transcript.add(&owner.0);
+        }
         let master = ephemeral.join(&branch, transcript.hash());
         let external = hello.psk.as_ref().filter(|offer| offer.is_external);
-        let resumes = config.modes.iter().any(|mode| *mode != Mode::SemiStatic);
-        let ticket = match hello.wants_ticket && resumes && external.is_none() {
+        let ticket = match hello.wants_ticket && config.uses_tickets() && external.is_none() {
             true => {
                 let secret = master.resumption_secret();
                 lock(&config.tickets).seal(&secret, env)

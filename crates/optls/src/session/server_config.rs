@@ -78,7 +78,8 @@ impl ServerConfig {
 
     /// Allows only these modes. The default is the two that are forward secret.
     ///
-    /// A server that allows no PSK mode issues no tickets.
+    /// A server issues and takes tickets only if it allows [`Mode::SemiStatic`] and a PSK mode.
+    /// Without the first, only the holders of an external [`Psk`] get in.
     pub fn with_modes(mut self, modes: &[Mode]) -> Self {
         self.modes = modes.to_vec();
         self
@@ -139,7 +140,8 @@ impl ServerConfig {
     /// the current key.
     ///
     /// Ask again for each new record. A key that the server made itself is good for at least 11
-    /// more hours.
+    /// more hours. The record's identity must be the one behind the server's credential: a client
+    /// with any other's record is sent the credential.
     pub fn record_section(&self) -> Result<Vec<u8>, Error> {
         self.keys.record_section(&self.env)
     }

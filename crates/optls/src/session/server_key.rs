@@ -12,7 +12,7 @@ use firstflight_session::{Env, ErrorKind, HandshakeError, UnixTime};
 
 use super::lock;
 use super::message::{CLOCK_STEP, ClientHello, KeyName, key_name};
-use crate::credential::Bound;
+use crate::credential::{Bound, Owner};
 use crate::{CertifiedKey, Curve, DhKey, Error, Issuer, Period, Role, trust};
 
 const LIFETIME: Duration = Duration::from_secs(24 * 3600);
@@ -30,8 +30,18 @@ pub enum ServerKey {
     Renewing(Issuer),
     /// The server signs each client's nonce, as TLS would sign its transcript.
     ///
-    /// A stolen semi-static key is then of no use, unless it was published in a record.
+    /// Each signature is for a new key, which is erased within the handshake. So there is no
+    /// semi-static key to steal, but for one that the server publishes in a record.
     PerNonce(Issuer),
+}
+
+impl ServerKey {
+    fn owner(&self) -> Owner {
+        match self {
+            Self::Certified(key) => key.credential().owner(),
+            Self::Renewing(issuer) | Self::PerNonce(issuer) => issuer.owner(),
+        }
+    }
 }
 
 impl From<CertifiedKey> for ServerKey {
@@ -63,15 +73,17 @@ struct State {
 struct Live {
     key: Arc<DhKey>,
     name: KeyName,
+    owner: Owner,
     period: Period,
     /// A delegation for `period`, once there is one, and the issuer's chain that is in it.
     delegation: Option<(Vec<u8>, Option<Chain>)>,
 }
 
 impl Live {
-    fn new(key: Arc<DhKey>, period: Period) -> Self {
+    fn new(key: Arc<DhKey>, owner: Owner, period: Period) -> Self {
         Self {
-            name: key_name(key.public().as_bytes()),
+            name: key_name(key.public(), owner),
+            owner,
             key,
             period,
             delegation: None,
@@ -96,11 +108,12 @@ impl State {
     /// Makes and drops keys as the time asks. Afterwards `live` is empty only if `source` is.
     fn advance(&mut self, now: UnixTime, env: &Env) {
         match &self.source {
-            Some(ServerKey::Certified(key)) if self.live.is_empty() => {
+            Some(source @ ServerKey::Certified(key)) if self.live.is_empty() => {
                 let period = key.credential().period().unwrap_or(Period::new(now, now));
-                self.live.push(Live::new(key.key().clone(), period));
+                self.live
+                    .push(Live::new(key.key().clone(), source.owner(), period));
             }
-            Some(ServerKey::Renewing(_) | ServerKey::PerNonce(_)) => {
+            Some(source @ (ServerKey::Renewing(_) | ServerKey::PerNonce(_))) => {
                 self.live.retain(|live| live.period.contains(now));
                 if self
                     .live
@@ -109,8 +122,10 @@ impl State {
                 {
                     let key = Arc::new(DhKey::generate_with(Curve::X25519, &*env.random));
                     self.live.truncate(1);
-                    self.live
-                        .insert(0, Live::new(key, Period::starting(now, LIFETIME)));
+                    self.live.insert(
+                        0,
+                        Live::new(key, source.owner(), Period::starting(now, LIFETIME)),
+                    );
                     tracing::debug!(period = %self.live[0].period, "made a semi-static key");
                 }
             }
@@ -134,12 +149,12 @@ impl Keys {
         };
     }
 
-    /// The key for this hello, and its credential, which is empty if the client knows the key.
+    /// The key for this hello, its owner, and its credential, which is empty if the client knows both.
     pub(super) fn answer(
         &self,
         hello: &ClientHello<'_>,
         env: &Env,
-    ) -> Result<(Arc<DhKey>, Vec<u8>), HandshakeError> {
+    ) -> Result<(Arc<DhKey>, Owner, Vec<u8>), HandshakeError> {
         let mut guard = lock(&self.0);
         guard.advance(env.clock.wall(), env);
         let State {
@@ -153,31 +168,34 @@ impl Keys {
             ));
         };
         if let Some(known) = live.iter().find(|live| Some(live.name) == hello.known_key) {
-            return Ok((known.key.clone(), Vec::new()));
+            return Ok((known.key.clone(), known.owner, Vec::new()));
         }
-        let (key, period) = (live[0].key.clone(), live[0].period);
+        let (key, owner, period) = (live[0].key.clone(), live[0].owner, live[0].period);
         let clock_agrees =
             [0, CLOCK_STEP].map(|s| period.contains(hello.time + Duration::from_secs(s)));
         match source {
             ServerKey::Certified(certified) => {
-                Ok((key, certified.credential().as_bytes().to_vec()))
+                Ok((key, owner, certified.credential().as_bytes().to_vec()))
             }
             ServerKey::Renewing(issuer) if clock_agrees == [true; 2] => match live[0]
                 .delegation(issuer)
             {
-                Ok(delegation) => Ok((key, delegation)),
+                Ok(delegation) => Ok((key, owner, delegation)),
                 Err(error) => {
                     tracing::warn!(%error, "cannot delegate to the newest semi-static key");
-                    let signed = |live: &Live| Some((live.key.clone(), live.delegation.clone()?.0));
+                    let signed =
+                        |live: &Live| Some((live.key.clone(), owner, live.delegation.clone()?.0));
                     Ok(live.iter().find_map(signed).ok_or(error)?)
                 }
             },
             ServerKey::Renewing(issuer) | ServerKey::PerNonce(issuer) => {
                 let issuer = issuer.clone();
                 drop(guard);
+                // Anyone can ask for any nonce, so a key that lasts would be good in a thief's hands.
+                let key = Arc::new(DhKey::generate_with(Curve::X25519, &*env.random));
                 let delegation =
                     issuer.sign(key.public(), Role::Server, Bound::Nonce(hello.nonce))?;
-                Ok((key, delegation))
+                Ok((key, owner, delegation))
             }
         }
     }

@@ -16,14 +16,18 @@ use firstflight_testkit::{SeededRandom, TestClock, env};
 
 use super::message::{self, ClientHello, ServerFlight, ServerHello, ServerTerms};
 use super::tree::{EphemeralBranch, Proof, StaticBranch};
-use super::{ClientConfig, Mode, Psk, ServerConfig, lock};
-use crate::credential::Bound;
+use super::{ClientConfig, Mode, Psk, ServerConfig, ServerKey, lock};
+use crate::credential::{Bound, Owner};
 use crate::{CertifiedKey, Credential, Curve, DhKey, Error, Issuer, Period, Role};
 
 const DAY: Duration = Duration::from_secs(86_400);
 
 fn identity() -> Identity {
     Identity::from_seed(&[1; 32])
+}
+
+fn owner() -> Owner {
+    Owner::identity(identity().id())
 }
 
 fn key(seed: u64) -> DhKey {
@@ -310,7 +314,8 @@ fn a_stolen_semi_static_key_opens_early_data_and_nothing_else() {
     let branch = StaticBranch::new(&static_secret);
     let mut transcript = message::transcript();
     transcript.add(&client.sent[0]);
-    assert_eq!(Some(branch.early_secret(&transcript.hash())), server.early);
+    let early = message::early_hash(transcript.clone(), Some(owner()));
+    assert_eq!(Some(branch.early_secret(&early)), server.early);
 
     transcript.add(&server.sent[0]);
     let hellos = transcript.hash();
@@ -319,6 +324,7 @@ fn a_stolen_semi_static_key_opens_early_data_and_nothing_else() {
             .unwrap()
             .terms_bytes,
     );
+    transcript.add(&owner().0);
     let opens = |guess: &Secret| {
         let ephemeral = EphemeralBranch::new(guess);
         let handshake = ephemeral
@@ -366,7 +372,7 @@ fn a_client_can_make_up_a_whole_transcript_from_the_public_credential() {
     };
     let (hello, mut flight) = (hello.encode(), terms.encode());
     let mut transcript = message::transcript();
-    for part in [&client_hello, &hello, &flight, &Vec::new()] {
+    for part in [&client_hello[..], &hello, &flight, &owner().0, &[]] {
         transcript.add(part);
     }
     let branch = StaticBranch::new(&x.agree(&credential.key().x25519().unwrap()).unwrap());
@@ -445,4 +451,80 @@ fn a_record_cannot_delegate_for_over_seven_days() {
         trust.check_record(&record, TestClock::START).is_some()
     });
     assert_eq!(accepted, [true, false]);
+}
+
+#[test]
+fn no_stored_key_answers_for_a_delegation_to_a_nonce() {
+    // The second server signs a nonce because the hello's time is outside its key's period.
+    let clock = TestClock::new();
+    clock.suspend(30 * DAY);
+    for source in [ServerKey::PerNonce, ServerKey::Renewing] {
+        let (tap, tapped) = Tap::new(22);
+        let real = ServerConfig::new(source(identity().into())).with_env(tapped);
+        let victim = client().with_env(clock.env(10));
+        real.record_section().unwrap();
+        let stolen = lock(&tap.1).pop().unwrap();
+        let stolen_public = SecretKey::from_secret(stolen).public_key();
+        assert_eq!(real.record_section().unwrap()[1..33], stolen_public.0);
+
+        // The thief passes the victim's hello on, and reads the credential that comes back.
+        let fetch = || {
+            let mut server = End::server(&real);
+            server
+                .receive(&End::client(&victim.clone().with_env(clock.env(10))).sent[0])
+                .unwrap();
+            let flight = ServerFlight::decode(&mut Reader::new(&server.sent[1])).unwrap();
+            Credential::from_bytes(flight.terms.credential).unwrap()
+        };
+        let (first, second) = (fetch(), fetch());
+        assert_eq!(first.period(), None);
+        assert_ne!(first.key(), second.key());
+        assert_ne!(*first.key(), stolen_public.into());
+        assert!(handshake(&victim, &real).is_ok());
+    }
+}
+
+#[test]
+fn a_delegation_to_a_nonce_is_not_renewed() {
+    let old = signed(key(1).public(), Bound::Nonce([0; 32]));
+    let renewed = Issuer::from(identity()).renew(&old, Period::starting(TestClock::START, DAY));
+    assert!(renewed.unwrap_err().to_string().contains("one handshake"));
+}
+
+/// A key's name is short enough to collide, so the keys themselves must depend on the owner.
+#[test]
+fn the_two_sides_share_no_secret_unless_they_agree_on_the_owner() {
+    let (tap, tapped) = Tap::new(13);
+    let server = honest_server().with_replayable_early_data();
+    let client = client()
+        .with_env(tapped)
+        .with_mode(Mode::SemiStatic)
+        .with_replayable_early_data();
+    handshake(&client, &server).unwrap();
+    let (client, server) = handshake(&client, &server).unwrap();
+
+    let x = tap.key_of(client.hello().share.unwrap());
+    let branch = StaticBranch::new(&x.agree(&key(1).public().x25519().unwrap()).unwrap());
+    let flight = ServerFlight::decode(&mut Reader::new(&server.sent[1])).unwrap();
+    assert!(flight.terms.credential.is_empty());
+    let agrees = |owner: Owner| {
+        let mut transcript = message::transcript();
+        transcript.add(&client.sent[0]);
+        let early = branch.early_secret(&message::early_hash(transcript.clone(), Some(owner)));
+        for part in [
+            &server.sent[0][..],
+            flight.terms_bytes,
+            &owner.0,
+            flight.ticket,
+        ] {
+            transcript.add(part);
+        }
+        [
+            Some(early) == server.early,
+            branch.verify(Proof::ServerFinished, &transcript.hash(), &flight.finished),
+        ]
+    };
+    assert_eq!(agrees(owner()), [true, true]);
+    let other = Owner::identity(Identity::from_seed(&[2; 32]).id());
+    assert_eq!(agrees(other), [false, false]);
 }

@@ -70,7 +70,7 @@ impl crypto::Session for Session {
         }
         result.map_err(|mut error| {
             if let Some(cause) = self.scope.failure.take() {
-                error.reason = cause.to_string();
+                error.reason = cause.public_text();
             }
             error
         })

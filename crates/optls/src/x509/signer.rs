@@ -116,7 +116,8 @@ impl Signer {
 
     /// Issues a certificate with the key, names and role of `old`, for a new period.
     ///
-    /// `old` must be this authority's own, so that a file that was swapped gains nothing.
+    /// `old` must be this authority's own, and `period` must start before `old` ends. As with
+    /// [`Issuer::renew`](crate::Issuer::renew), that admits any certificate that is still valid.
     pub fn renew(&self, old: &Credential, period: Period) -> Result<Credential, Error> {
         let not_ours =
             || Error::Invalid("the credential is not a certificate from this authority".into());
@@ -136,6 +137,7 @@ impl Signer {
         own.add(&self.0.cert[0])?;
         own.check_path(chain, Use::Agree, role, leaf.period().not_before())
             .map_err(|_| not_ours())?;
+        old.check_renewable(period)?;
         let profile = Profile::Leaf {
             names,
             role,

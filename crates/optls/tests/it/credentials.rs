@@ -234,10 +234,11 @@ fn an_issuer_refuses_what_no_peer_would_accept() {
 
 #[test]
 fn only_the_issuer_of_a_credential_renews_it() {
-    let (later, next) = (
-        TestClock::START + 100 * DAY,
-        Period::starting(TestClock::START + 100 * DAY, DAY),
-    );
+    let end = certificate(1, &[NAME], Role::Server)
+        .period()
+        .unwrap()
+        .not_after();
+    let (later, next) = (end + HOUR, Period::starting(end, DAY));
     let old = certificate(1, &["192.0.2.1", NAME], Role::Server);
     assert!(matches!(
         trust().verify_server(&old, NAME, later),
@@ -273,6 +274,29 @@ fn only_the_issuer_of_a_credential_renews_it() {
             issuer.renew(&Credential::from_bytes(&swapped).unwrap(), next),
             Err(Error::BadSignature)
         );
+    }
+}
+
+#[test]
+fn a_credential_that_has_run_out_is_not_renewed() {
+    let gap = |old: &Credential, seconds| {
+        let start = old.period().unwrap().not_after() + std::time::Duration::from_secs(seconds);
+        Period::new(start, start + DAY)
+    };
+    let issuer = Issuer::from(identity(1));
+    let (delegation, certificate) = (
+        delegation(&issuer, Role::Server),
+        certificate(1, &[NAME], Role::Server),
+    );
+    let renew = |seconds| {
+        [
+            issuer.renew(&delegation, gap(&delegation, seconds)),
+            authority(1).renew(&certificate, gap(&certificate, seconds)),
+        ]
+    };
+    assert!(renew(0).iter().all(Result::is_ok));
+    for result in renew(1) {
+        assert!(result.unwrap_err().to_string().contains("it expired at"));
     }
 }
 

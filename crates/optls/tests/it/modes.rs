@@ -166,6 +166,8 @@ fn a_record_counts_as_a_delegation_only_if_it_is_trusted_and_valid() {
         refusal(&with(forged), &impostor),
         Error::WrongIdentity(identity(2).id()).into()
     );
+    let sent = refusal(&client(&clock), &impostor).to_string();
+    assert!(!sent.contains(&identity(2).id().to_string()), "{sent}");
 
     let lasting = record(&server, &identity(1), period(30 * DAY));
     clock.suspend(HOUR);
@@ -232,4 +234,41 @@ async fn it_works_with_plain_quinn_endpoints() {
             .unwrap(),
         b"hello"
     );
+}
+
+#[test]
+fn a_record_that_lists_anothers_key_does_not_rename_its_server() {
+    let clock = TestClock::new();
+    let server = server(&clock);
+    let borrowed = record(&server, &identity(2), period(HOUR));
+    let trusting = |ids: &[u8]| {
+        let ids: Vec<_> = ids.iter().map(|&seed| identity(seed).id()).collect();
+        ClientConfig::new(&ids[..])
+            .with_env(clock.env(1))
+            .with_record(borrowed.clone())
+    };
+    assert_eq!(
+        refusal(&trusting(&[2]), &server).kind(),
+        ErrorKind::WrongServer
+    );
+    let call = call(&trusting(&[1, 2]), &server);
+    assert_eq!(
+        (call.how(), call.server),
+        (WITH_CREDENTIAL, Some(identity(1).id().into()))
+    );
+}
+
+#[test]
+fn a_clone_for_psk_holders_takes_no_ticket_from_its_base() {
+    let clock = TestClock::new();
+    let (client, base) = (client(&clock), server(&clock));
+    let closed = base
+        .clone()
+        .with_psk(psk("member", 5))
+        .with_modes(&[Mode::PskDhe]);
+    call(&client, &base);
+    assert_eq!(call(&client, &base.clone()).how(), RESUMED);
+    assert_eq!(refusal(&client, &closed).kind(), ErrorKind::Unsupported);
+    let member = ClientConfig::pre_shared(psk("member", 5)).with_env(clock.env(1));
+    assert!(call(&member, &closed).client.is_some());
 }

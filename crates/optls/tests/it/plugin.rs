@@ -382,10 +382,10 @@ async fn a_bad_credential_is_named_and_can_be_replaced_without_a_restart() {
     let mut pair = under_quinn(&client, &server);
 
     let cases = [
-        (CertifiedKey::new(expired, key).unwrap(), "expired at"),
+        (CertifiedKey::new(expired, key).unwrap(), "expired"),
         (
             certified(Curve::X25519, "other.test", Role::Server),
-            "not for the name \"server.test\"",
+            "not for the name",
         ),
         (
             CertifiedKey::load(fixture("x25519-signing-usage.pem"), fixture("x25519.key")).unwrap(),
@@ -404,7 +404,10 @@ async fn a_bad_credential_is_named_and_can_be_replaced_without_a_restart() {
             panic!("{words}")
         };
         assert!(error.to_string().contains(words), "{error}");
-        if words == "expired at" {
+        let sent = HandshakeError::from_quinn(&error).map(|error| error.detail().to_owned());
+        let is_private = |text: String| text.contains(char::is_numeric) || text.contains(NAME);
+        assert!(!sent.is_some_and(is_private), "{error}");
+        if words == "expired" {
             assert_eq!(
                 HandshakeError::from_quinn(&error).unwrap().kind(),
                 ErrorKind::Expired

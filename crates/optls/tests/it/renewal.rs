@@ -66,7 +66,7 @@ fn a_signer_that_fails_is_named_and_tried_again() {
     device.unplugged.store(true, Relaxed);
     let error = refusal(&client(&clock), &server);
     assert!(
-        error.kind() == ErrorKind::Internal && error.detail().contains("unplugged"),
+        error.kind() == ErrorKind::Internal && error.detail() == "the signer failed",
         "{error}"
     );
     device.unplugged.store(false, Relaxed);
@@ -89,7 +89,7 @@ fn an_expired_delegation_is_named_and_a_renewed_one_is_swapped_in() {
     clock.suspend(DAY);
     let error = refusal(&client, &running);
     assert!(
-        error.kind() == ErrorKind::Expired && error.detail().contains("expired at 2027-01-16"),
+        error.kind() == ErrorKind::Expired && error.detail().contains("has expired"),
         "{error}"
     );
 
@@ -148,8 +148,9 @@ fn a_client_with_a_wrong_clock_connects_or_is_told_of_its_clock() {
         let offline = ServerConfig::new(delegated(1, period(DAY))).with_env(theirs.env(1));
         let error = refusal(&client(&ours), &offline);
         assert!(
-            error.kind() == ErrorKind::Expired && error.detail().contains("clock says"),
+            error.kind() == ErrorKind::Expired && error.detail().contains("clock"),
             "{error}"
         );
+        assert!(!error.detail().contains(char::is_numeric), "{error}");
     }
 }
