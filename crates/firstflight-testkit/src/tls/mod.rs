@@ -4,6 +4,7 @@
 //! AES-128-GCM, and both curves run on the code that this project's handshakes use. A mode sends no
 //! ticket that it does not need.
 
+mod hybrid;
 mod provider;
 
 use std::sync::Arc;
@@ -13,6 +14,7 @@ use ed25519_dalek::pkcs8::EncodePrivateKey;
 use quinn::crypto::rustls::{QuicClientConfig, QuicServerConfig};
 use rcgen::{BasicConstraints, CertificateParams, CertifiedIssuer, DnType, IsCa, KeyPair};
 use rustls::client::Resumption;
+use rustls::crypto::CryptoProvider;
 use rustls::pki_types::{CertificateDer, PrivateKeyDer};
 use rustls::server::WebPkiClientVerifier;
 use rustls::{ClientConfig, RootCertStore, ServerConfig, version::TLS13};
@@ -37,7 +39,23 @@ pub enum Mode {
 
 /// quinn's configurations for this mode. The server's name is [`Setup::SERVER_NAME`].
 pub fn setup(mode: Mode) -> Setup {
-    let (client, server) = configs(mode);
+    for_quinn(configs(mode))
+}
+
+/// Like [`setup`], with X25519MLKEM768 as the only group.
+pub fn post_quantum_setup(mode: Mode) -> Setup {
+    for_quinn(post_quantum_configs(mode))
+}
+
+fn post_quantum_configs(mode: Mode) -> (ClientConfig, ServerConfig) {
+    let provider = CryptoProvider {
+        kx_groups: vec![&hybrid::X25519MlKem768],
+        ..provider()
+    };
+    try_configs(mode, provider).expect("the fixed test certificates are valid")
+}
+
+fn for_quinn((client, server): (ClientConfig, ServerConfig)) -> Setup {
     let client = QuicClientConfig::try_from(client).expect("AES-128-GCM is on offer");
     let server = QuicServerConfig::try_from(server).expect("AES-128-GCM is on offer");
     Setup::from_quinn(
@@ -49,12 +67,15 @@ pub fn setup(mode: Mode) -> Setup {
 
 /// rustls's configurations for this mode, which also serve over TCP. They name no ALPN protocol.
 pub fn configs(mode: Mode) -> (ClientConfig, ServerConfig) {
-    try_configs(mode).expect("the fixed test certificates are valid")
+    try_configs(mode, provider()).expect("the fixed test certificates are valid")
 }
 
 type Error = Box<dyn std::error::Error>;
 
-fn try_configs(mode: Mode) -> Result<(ClientConfig, ServerConfig), Error> {
+fn try_configs(
+    mode: Mode,
+    provider: CryptoProvider,
+) -> Result<(ClientConfig, ServerConfig), Error> {
     let mut authority = parameters("Test CA", &[])?;
     authority.is_ca = IsCa::Ca(BasicConstraints::Unconstrained);
     let authority = CertifiedIssuer::self_signed(authority, key(1)?)?;
@@ -69,7 +90,7 @@ fn try_configs(mode: Mode) -> Result<(ClientConfig, ServerConfig), Error> {
         };
     let mut roots = RootCertStore::empty();
     roots.add(authority.der().clone())?;
-    let (roots, provider) = (Arc::new(roots), Arc::new(provider()));
+    let (roots, provider) = (Arc::new(roots), Arc::new(provider));
 
     let client =
         ClientConfig::builder_with_provider(provider.clone()).with_protocol_versions(&[&TLS13])?;
@@ -171,6 +192,18 @@ mod tests {
                 mode == Mode::Resumed
             );
             assert_eq!(server.peer_certificates().is_some(), mode == Mode::Mutual);
+        }
+    }
+
+    #[test]
+    fn the_post_quantum_baseline_negotiates_the_hybrid_group() {
+        let (client, server) = post_quantum_configs(Mode::ServerOnly);
+        for side in connect(&client, &server) {
+            assert!(!side.is_handshaking());
+            assert_eq!(
+                side.negotiated_key_exchange_group().unwrap().name(),
+                NamedGroup::X25519MLKEM768
+            );
         }
     }
 

@@ -1,6 +1,7 @@
 //! Gives rustls this project's X25519 and Ed25519, so that a comparison measures protocols and not
 //! arithmetic.
 
+use std::fmt;
 use std::sync::Arc;
 
 use ed25519_dalek::pkcs8::DecodePrivateKey;
@@ -35,7 +36,7 @@ pub fn provider() -> CryptoProvider {
 }
 
 #[derive(Debug)]
-struct X25519;
+pub(super) struct X25519;
 
 impl SupportedKxGroup for X25519 {
     fn start(&self) -> Result<Box<dyn ActiveKeyExchange>, Error> {
@@ -101,14 +102,34 @@ impl SignatureVerificationAlgorithm for Ed25519 {
 impl KeyProvider for Ed25519 {
     fn load_private_key(&self, key: PrivateKeyDer<'static>) -> Result<Arc<dyn SigningKey>, Error> {
         let key = ed25519_dalek::SigningKey::from_pkcs8_der(key.secret_der());
-        Ok(Arc::new(Key(Arc::new(
-            key.map_err(|error| Error::General(error.to_string()))?,
-        ))))
+        let key = key.map_err(|error| Error::General(error.to_string()))?;
+        Ok(Arc::new(Key::new(key)))
     }
 }
 
-#[derive(Clone, Debug)]
-struct Key(Arc<ed25519_dalek::SigningKey>);
+type Sign = dyn Fn(&[u8]) -> Vec<u8> + Send + Sync;
+
+#[derive(Clone)]
+struct Key(Arc<Sign>);
+
+impl Key {
+    /// It signs as an identity does: with graviola, where the processor allows.
+    fn new(key: ed25519_dalek::SigningKey) -> Self {
+        #[cfg(any(target_arch = "x86_64", target_arch = "aarch64"))]
+        if graviola::util::is_cpu_supported()
+            && let Ok(key) = graviola::signing::eddsa::Ed25519SigningKey::from_bytes(key.as_bytes())
+        {
+            return Self(Arc::new(move |message| key.sign(message).to_vec()));
+        }
+        Self(Arc::new(move |message| key.sign(message).to_vec()))
+    }
+}
+
+impl fmt::Debug for Key {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str("Key(..)")
+    }
+}
 
 impl SigningKey for Key {
     fn choose_scheme(&self, offered: &[SignatureScheme]) -> Option<Box<dyn Signer>> {
@@ -124,7 +145,7 @@ impl SigningKey for Key {
 
 impl Signer for Key {
     fn sign(&self, message: &[u8]) -> Result<Vec<u8>, Error> {
-        Ok(self.0.sign(message).to_vec())
+        Ok(self.0(message))
     }
 
     fn scheme(&self) -> SignatureScheme {
