@@ -3,6 +3,7 @@
 #![forbid(unsafe_code)]
 
 mod interop;
+mod measure;
 mod package;
 mod shell;
 mod sim;
@@ -15,6 +16,10 @@ use clap::Parser;
 enum Task {
     /// Checks the protocols against outside test vectors and other implementations
     Interop(interop::Args),
+    /// Measures a server's throughput, CPU and memory, under load and under a flood
+    Load(measure::Args),
+    /// Times a request on a new connection at many network delays, beside TLS and TCP
+    Netem(measure::Args),
     /// Checks the crates as their users get them: packaged, from git, and on other toolchains
     Package(package::Args),
     /// Simulates whole systems on bad networks, in virtual time
@@ -24,6 +29,8 @@ enum Task {
 fn main() -> anyhow::Result<()> {
     match Task::parse() {
         Task::Interop(args) => interop::run(&args),
+        Task::Load(args) => measure::run("load", &args),
+        Task::Netem(args) => measure::run("netem", &args),
         Task::Package(args) => package::run(&args),
         Task::Sim(args) => sim::run(&args),
     }

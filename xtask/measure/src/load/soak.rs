@@ -1,0 +1,212 @@
+//! Many connections, in sequence and at once, and what they leave behind on both sides.
+//!
+//! A side is compared with itself at rest: its connections are gone, and the server's clock has moved
+//! past all that it keeps for a time. Growth fails the run.
+
+use std::time::{Duration, Instant};
+
+use anyhow::{Result, ensure};
+use firstflight::{Client, Connection, EarlyData, Target};
+use firstflight_testkit::bench::Target::AtMost;
+use tokio::{io::AsyncWriteExt, task::JoinSet, time::sleep};
+
+use super::{
+    Size,
+    node::{Kind, Node},
+};
+use crate::{
+    REPLY_LEN, REQUEST,
+    report::{Report, Table, progress},
+    sys::Usage,
+};
+
+/// In MB. The allocator's per-thread caches count as in use, and vary by less than this.
+const HEAP_SLACK: f64 = 1.0;
+/// The longest that the sequence may take.
+const SEQUENCE_TIME: Duration = Duration::from_secs(300);
+/// A connection whose close was lost ends after 30 idle seconds.
+const REST_TIME: Duration = Duration::from_secs(45);
+/// How many connections are opened, or closed, together.
+const BATCH: usize = 50;
+
+struct Soak {
+    node: Node,
+    target: Target,
+    table: Table,
+    /// The tasks of the server and of this process, with no connection.
+    idle: [f64; 2],
+}
+
+pub(super) fn run(report: &mut Report, size: Size) -> Result<()> {
+    crate::runtime()?.block_on(async {
+        let node = Node::start(size.pick(Kind::Default, Kind::Keys(64, 0.01)))?;
+        let returning = Client::new()?;
+        let ordinary = Client::builder().early_data(EarlyData::Never).build()?;
+        let columns = [
+            ("heap MB", 2),
+            ("resident MB", 1),
+            ("tasks", 0),
+            ("descriptors", 0),
+        ];
+        let mut soak = Soak {
+            target: node.target()?,
+            idle: [node.usage()?.tasks, Usage::now().tasks],
+            node,
+            table: Table::new("What each side holds", &columns),
+        };
+        let (in_sequence, at_once) = (size.pick(100_000, 300), size.pick(10_000, 100));
+
+        soak.sequence(&returning, in_sequence / 100).await?;
+        let before = soak.rest("after a warm-up").await?;
+        let tenth = soak.sequence(&returning, in_sequence / 10).await?;
+        let whole = tenth + soak.sequence(&returning, in_sequence / 10 * 9).await?;
+        let sequence = format!("{in_sequence} connections in sequence");
+        let after_sequence = soak.rest(&format!("after {sequence}")).await?;
+
+        // quinn's and tokio's tables keep the size of their busiest moment, so it takes a second
+        // wave to tell that from a leak.
+        let small = soak.wave(&ordinary, at_once / 10).await?;
+        let large = soak.wave(&ordinary, at_once).await?;
+        let after_first = soak.rest(&format!("after {at_once} at once")).await?;
+        soak.wave(&ordinary, at_once).await?;
+        let wave = format!("another {at_once} at once");
+        let after_second = soak.rest(&format!("after {wave}")).await?;
+
+        report.table(&soak.table);
+        let each = large.heap * 1e3 / at_once as f64;
+        report.figure("Server heap for each open connection", each, " kB", None);
+        for (name, ratio) in [
+            (
+                "Server CPU time at ten times the connections in sequence",
+                whole / tenth,
+            ),
+            (
+                "Server CPU time at ten times the connections at once",
+                large.cpu / small.cpu,
+            ),
+            (
+                "Server heap at ten times the connections at once",
+                large.heap / small.heap,
+            ),
+        ] {
+            report.figure(name, ratio, "×", size.aim(AtMost(11.0)));
+        }
+        let sequence = growth(report, &sequence, before, after_sequence);
+        growth(report, &wave, after_first, after_second).and(sequence)
+    })
+}
+
+/// What a wave cost the server: seconds, and MB while all of it was open.
+struct Cost {
+    cpu: f64,
+    heap: f64,
+}
+
+impl Soak {
+    /// Returns the server's CPU time, in seconds.
+    async fn sequence(&self, client: &Client, count: usize) -> Result<f64> {
+        let (started, before) = (Instant::now(), self.node.usage()?);
+        for done in 0..count {
+            if done % 1000 == 0 {
+                progress(format_args!("{done} of {count} connections in sequence"));
+            }
+            ensure!(
+                started.elapsed() < SEQUENCE_TIME,
+                "only {done} connections were made in time"
+            );
+            drop(open(client.clone(), self.target.clone()).await?);
+        }
+        Ok(self.node.usage()?.cpu_seconds - before.cpu_seconds)
+    }
+
+    async fn wave(&mut self, client: &Client, count: usize) -> Result<Cost> {
+        progress(format_args!("{count} connections at once"));
+        let [before, _] = self.drain().await?;
+        let (mut connections, mut opening) = (Vec::new(), JoinSet::new());
+        while connections.len() < count {
+            while opening.len() < BATCH.min(count - connections.len()) {
+                opening.spawn(open(client.clone(), self.target.clone()));
+            }
+            connections.extend(opening.join_next().await.transpose()?.transpose()?);
+        }
+        let [full, _] = self.record(&format!("with {count} open"))?;
+        ensure!(
+            full.tasks >= before.tasks + count as f64,
+            "the server has dropped connections"
+        );
+        // In batches, or the server's socket would overflow.
+        while !connections.is_empty() {
+            connections.truncate(connections.len().saturating_sub(BATCH));
+            sleep(Duration::from_millis(2)).await;
+        }
+        Ok(Cost {
+            cpu: full.cpu_seconds - before.cpu_seconds,
+            heap: full.heap - before.heap,
+        })
+    }
+
+    /// Waits until neither side has more tasks than when it was idle.
+    async fn drain(&self) -> Result<[Usage; 2]> {
+        let started = Instant::now();
+        loop {
+            let sides = [self.node.usage()?, Usage::now()];
+            let tasks = sides.map(|side| side.tasks);
+            if tasks[0] <= self.idle[0] && tasks[1] <= self.idle[1] {
+                return Ok(sides);
+            }
+            ensure!(
+                started.elapsed() < REST_TIME,
+                "the server and the client have {tasks:?} tasks left, and began with {:?}",
+                self.idle
+            );
+            sleep(Duration::from_millis(50)).await;
+        }
+    }
+
+    async fn rest(&mut self, when: &str) -> Result<[Usage; 2]> {
+        self.drain().await?;
+        self.node.expire()?;
+        self.record(&format!("at rest {when}"))
+    }
+
+    fn record(&mut self, when: &str) -> Result<[Usage; 2]> {
+        let sides = [self.node.usage()?, Usage::now()];
+        for (name, side) in ["server", "client"].into_iter().zip(sides) {
+            let row = [side.heap, side.resident, side.tasks, side.descriptors];
+            self.table.row(format!("{name} {when}"), &row);
+        }
+        Ok(sides)
+    }
+}
+
+/// A new connection that has carried one request.
+async fn open(client: Client, target: Target) -> Result<Connection> {
+    let connection = client.connect(&target).await?;
+    let (mut send, mut recv) = connection.open_bi().await?;
+    send.write_all(REQUEST).await?;
+    send.finish();
+    let with_status = recv.read_all(REPLY_LEN + 1).await?;
+    ensure!(with_status.len() == REPLY_LEN + 1, "the reply is cut short");
+    Ok(connection)
+}
+
+fn growth(report: &mut Report, over: &str, before: [Usage; 2], after: [Usage; 2]) -> Result<()> {
+    let mut has_grown = false;
+    for (what, unit, slack, of) in [
+        (
+            "heap",
+            " MB",
+            HEAP_SLACK,
+            (|side| side.heap) as fn(Usage) -> f64,
+        ),
+        ("tasks", "", 0.0, |side| side.tasks),
+        ("descriptors", "", 0.0, |side| side.descriptors),
+    ] {
+        let [server, client] = [0, 1].map(|side| of(after[side]) - of(before[side]));
+        let name = format!("Growth in {what} over {over}, on the side with more");
+        report.figure(&name, server.max(client), unit, Some(AtMost(slack)));
+        has_grown |= server.max(client) > slack;
+    }
+    ensure!(!has_grown, "something grew over {over}");
+    Ok(())
+}

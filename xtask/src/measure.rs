@@ -1,0 +1,27 @@
+//! Builds the `measure` package and hands a command to it, so that xtask itself stays light.
+
+use std::ffi::OsString;
+
+use anyhow::Result;
+
+use crate::shell;
+
+#[derive(Debug, clap::Args)]
+#[command(disable_help_flag = true)]
+pub(crate) struct Args {
+    /// The command's own options: see its `--help`
+    #[arg(allow_hyphen_values = true, trailing_var_arg = true)]
+    options: Vec<OsString>,
+}
+
+pub(crate) fn run(command: &str, args: &Args) -> Result<()> {
+    let has = |flags: &[&str]| args.options.iter().any(|o| flags.iter().any(|f| o == f));
+    let mut cargo = shell::cargo();
+    cargo.args(["run", "--package", "measure"]);
+    if !has(&["--quick", "--help", "-h"]) {
+        cargo.arg("--release");
+    }
+    // So that a relative `--out` means what its user expects.
+    cargo.current_dir(std::env::current_dir()?);
+    shell::run(cargo.args(["--", command]).args(&args.options))
+}
