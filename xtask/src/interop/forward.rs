@@ -144,7 +144,7 @@ pub(super) fn run() -> Result<()> {
     let server = serve(target.rsplit('@').next().unwrap_or_default())?;
     server.line()?;
     // A node vouches only for the time since it started, which must cover the handshake.
-    thread::sleep(Duration::from_millis(500));
+    thread::sleep(Duration::from_secs(1));
     ensure!(
         curl(&format!("{url}/page"))? == PAGE,
         "the page differs after a restart"

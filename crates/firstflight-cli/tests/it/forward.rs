@@ -180,7 +180,7 @@ fn it_outlives_its_server_and_delivers_once_after_a_restart() {
     let error = written.and_then(|()| open.read(&mut [0])).unwrap_err();
     assert_eq!(error.kind(), ErrorKind::ConnectionReset);
     // A node vouches only for the time since it started, which must cover the handshake.
-    thread::sleep(Duration::from_millis(500));
+    thread::sleep(Duration::from_secs(1));
     assert_eq!(exchange(&forward.connect(), b"again"), b"again");
     assert_eq!(server.stop().len(), 1);
 }

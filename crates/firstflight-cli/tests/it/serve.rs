@@ -26,7 +26,7 @@ fn a_restart_or_a_kill_with_the_same_state_resends_once() {
             server = home.serve_on(&address, state);
             assert_ne!(home.read("record"), home.read("old"));
             // A node vouches only for the time since it started, which must cover the call.
-            thread::sleep(std::time::Duration::from_millis(500));
+            thread::sleep(std::time::Duration::from_secs(1));
             assert_eq!(home.call(&server.target, "--record old").echoed(), "resent");
             assert_eq!(server.event("request")["early"], false);
             assert_eq!(home.call(&server.target, "").echoed(), "accepted");

@@ -91,7 +91,11 @@ impl Home {
     pub(crate) fn serve_on(&self, address: &str, args: &str) -> Daemon {
         let args =
             format!("serve --key server.key --listen {address} --record-out record --json {args}");
-        Daemon::start(&mut self.command(&args))
+        let record = || fs::read(self.path("record")).ok();
+        let (before, server) = (record(), Daemon::start(&mut self.command(&args)));
+        // On a busy machine the first key may come after `listening`.
+        assert!(eventually(|| record() != before), "{}", server.log());
+        server
     }
 
     pub(crate) fn forward(&self, target: &str, args: &str) -> Daemon {
