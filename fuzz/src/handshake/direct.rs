@@ -130,12 +130,17 @@ pub(super) fn run(
         assert_eq!(ours, theirs);
         assert_eq!(client.took_early_data(), server.took_early_data());
         // Bytes after a side's last message may still be waiting for the rest of their frame.
-        assert!((0..2).all(|from| received[from].starts_with(&sent[from])));
+        let is_intact = (0..2).all(|from| received[from].starts_with(&sent[from]));
+        // noise-quic authenticates a hello's route and the one Noise message that the server reads.
+        // The messages for other keys, and the encoding of the lengths, can change to no effect.
+        assert!(is_intact || (version == noise_quic::VERSION.0 && edited_flight == 1));
     }
     if replays && server.took_early_data() && received[0].starts_with(&hello) {
         let mut again = accept();
         again.read(&hello, usize::MAX);
-        assert!(!again.took_early_data(), "early data was accepted twice");
-        tally::count("replay refused");
+        // A lying server also lies to itself, in the hashes that it remembers.
+        let is_fair = !again.took_early_data() || scripts[1].has_lied();
+        assert!(is_fair, "early data was accepted twice");
+        tally::count("hello replayed");
     }
 }
