@@ -2,7 +2,9 @@
 
 #![forbid(unsafe_code)]
 
+mod fuzz;
 mod interop;
+mod lint;
 mod measure;
 mod package;
 mod shell;
@@ -14,8 +16,12 @@ use clap::Parser;
 #[derive(Debug, Parser)]
 #[command(bin_name = "cargo xtask")]
 enum Task {
+    /// Fuzzes the parsers and state machines
+    Fuzz(fuzz::Args),
     /// Checks the protocols against outside test vectors and other implementations
     Interop(interop::Args),
+    /// Checks the crates' layering, where `unsafe` is, licences and duplicate cryptographic crates
+    Lint,
     /// Measures a server's throughput, CPU and memory, under load and under a flood
     Load(measure::Args),
     /// Times a request on a new connection at many network delays, beside TLS and TCP
@@ -28,7 +34,9 @@ enum Task {
 
 fn main() -> anyhow::Result<()> {
     match Task::parse() {
+        Task::Fuzz(args) => fuzz::run(&args),
         Task::Interop(args) => interop::run(&args),
+        Task::Lint => lint::run(),
         Task::Load(args) => measure::run("load", &args),
         Task::Netem(args) => measure::run("netem", &args),
         Task::Package(args) => package::run(&args),
