@@ -78,8 +78,11 @@ impl Listener {
         }
     }
 
-    async fn handshake(&self, connecting: Connecting, permit: Option<Permit>) -> Option<()> {
+    async fn handshake(&self, mut connecting: Connecting, permit: Option<Permit>) -> Option<()> {
         let deadline = Instant::now() + HANDSHAKE_TIMEOUT;
+        // quinn may hand over a connection before the last datagram of a long hello. A failure
+        // shows again below.
+        drop(timeout_at(deadline, connecting.handshake_data()).await);
         let (quinn, established) = connecting.into_0rtt().ok()?;
         let mut established = Some(established);
         let negotiated = Negotiated::of(&quinn);
