@@ -12,6 +12,7 @@ mod folders;
 mod log;
 mod options;
 mod output;
+mod probe;
 mod prometheus;
 mod service;
 mod stop;

@@ -51,7 +51,8 @@ impl Handshake {
         }
     }
 
-    pub(crate) fn version(self) -> Version {
+    /// Its QUIC version, which is also the kind of its section in a record.
+    pub fn version(self) -> Version {
         match self {
             Self::Bloom => bloom_quic::VERSION,
             #[cfg(feature = "noise")]

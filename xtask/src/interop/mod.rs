@@ -6,6 +6,7 @@
 
 mod aioquic;
 mod dns;
+mod fleet;
 mod forward;
 mod install;
 mod noise;
@@ -20,6 +21,7 @@ use clap::builder::PossibleValuesParser;
 const STEPS: &[(&str, Step)] = &[
     ("aioquic", Step::Peer(aioquic::run)),
     ("dns", Step::Peer(dns::run)),
+    ("fleet", Step::Peer(fleet::run)),
     ("forward", Step::Peer(forward::run)),
     ("noise", Step::Peer(noise::run)),
     ("noise-vectors", Step::Vectors("noise.json", noise::vectors)),

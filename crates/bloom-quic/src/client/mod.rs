@@ -17,7 +17,8 @@ use std::{
 pub use attempt::{Attempt, Offered};
 use firstflight_record::{Credential, Id, Identity, Record, Roots};
 use firstflight_session::{
-    ClientHandshake, Env, HandshakeError, Output, RatchetPolicy, Session, Version, aead::Cipher,
+    ClientHandshake, Env, HandshakeError, Output, RatchetPolicy, Session, UnixTime, Version,
+    aead::Cipher,
 };
 
 use self::{
@@ -156,6 +157,12 @@ impl ClientConfig {
     /// The newest record, which a handshake may have brought. Store it to be fast after a restart.
     pub fn record(&self) -> Option<Record> {
         lock(&self.memory).record.clone()
+    }
+
+    /// The node's time now, to about a second, going by its last handshake. Until there has been one,
+    /// it is this client's.
+    pub fn server_time(&self) -> UnixTime {
+        lock(&self.memory).server_time(&*self.env.clock)
     }
 
     /// Tells [`EarlyData::Auto`] the round-trip time that a connection measured.

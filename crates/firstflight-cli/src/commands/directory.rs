@@ -11,6 +11,7 @@ use std::{
 use anyhow::Context;
 use firstflight::{
     Identity, Target,
+    dns::DnsUpstream,
     minimalt::directory::{Directory, Names},
 };
 use tokio::{net::lookup_host, task::block_in_place, time::sleep};
@@ -34,6 +35,11 @@ pub(crate) struct Args {
     /// Which id may register each name: `NAME ID` on each line. It is reloaded when it changes
     #[arg(long, value_name = "FILE")]
     names: PathBuf,
+    /// Look in DNS for the records of names that no server has registered
+    #[arg(long)]
+    dns: bool,
+    #[command(flatten)]
+    resolver: options::ResolverOptions,
     /// Print one JSON object a line on standard output: listening and names events
     #[arg(long)]
     json: bool,
@@ -51,9 +57,12 @@ pub(crate) async fn run(args: Args) -> Result<(), Failure> {
             .context("the name has no address")?;
         anyhow::Ok(Directory::bind(identity, address, names)?)
     };
-    let directory = bind
+    let mut directory = bind
         .await
         .with_context(|| format!("cannot listen on {}", args.listen))?;
+    if args.dns || args.resolver.is_chosen() {
+        directory = directory.with_upstream(DnsUpstream::new(args.resolver.resolver()?));
+    }
 
     let events = Events::new(args.json);
     tracing::info!(address = %directory.local_addr(), id = %directory.id(), "listening");

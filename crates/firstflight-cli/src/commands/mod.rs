@@ -2,11 +2,14 @@
 
 mod call;
 mod completions;
+mod delegate;
 mod directory;
+mod doctor;
 mod forward;
 mod id;
 mod keygen;
 mod optls;
+mod record;
 mod serve;
 
 use crate::exit::Failure;
@@ -24,6 +27,12 @@ pub(crate) enum Command {
     Call(call::Args),
     /// Carry local TCP connections to a `serve --to`
     Forward(forward::Args),
+    /// Let a node's key serve as an identity, for a limited time
+    Delegate(delegate::Args),
+    /// Show and verify a record, from a file, from DNS or from the server
+    Record(record::Args),
+    /// Check a target's DNS, record, clock, path and handshakes, and say what to fix
+    Doctor(doctor::Args),
     /// Issue, renew and show OPTLS credentials
     Optls(optls::Args),
     /// Run a MinimaLT directory, which binds names to ids
@@ -38,10 +47,13 @@ impl Command {
             Self::Call(args) => call::run(args).await,
             Self::Completions(args) => completions::run(&args),
             Self::Directory(args) => directory::run(args).await,
+            Self::Delegate(args) => delegate::run(&args),
+            Self::Doctor(args) => doctor::run(args).await,
             Self::Forward(args) => forward::run(args).await,
             Self::Id(args) => id::run(&args),
             Self::Keygen(args) => keygen::run(&args),
             Self::Optls(args) => optls::run(&args),
+            Self::Record(args) => record::run(args).await,
             Self::Serve(args) => serve::run(args).await,
         }
     }

@@ -69,7 +69,7 @@ struct Signing {
     #[arg(long, value_name = "FILE")]
     certificate: Option<PathBuf>,
     /// How long the credential lasts, such as 12h or 7d. A delegation lasts at most 7d
-    #[arg(long, value_name = "TIME", default_value = "2d", value_parser = length)]
+    #[arg(long, value_name = "TIME", default_value = "2d", value_parser = options::length)]
     valid_for: Duration,
 }
 
@@ -106,17 +106,6 @@ struct Show {
     /// Verify it as a client's, and not as a server's
     #[arg(long, conflicts_with = "name")]
     client: bool,
-}
-
-fn length(text: &str) -> Result<Duration, &'static str> {
-    let units = [('s', 1), ('m', 60), ('h', 3600), ('d', 86_400)];
-    let seconds = units.into_iter().find_map(|(unit, seconds)| {
-        let count: u32 = text.trim().strip_suffix(unit)?.parse().ok()?;
-        Some(u64::from(count) * seconds)
-    });
-    seconds
-        .map(Duration::from_secs)
-        .ok_or("write a whole number and a unit, such as 90m, 12h or 7d")
 }
 
 pub(crate) fn run(args: &Args) -> Result<(), Failure> {

@@ -77,10 +77,15 @@ pub(crate) async fn run(args: Args) -> Result<(), Failure> {
     let result = tokio::select! {
         () = &mut serving => unreachable!("it ends only after `shutdown`"),
         Err(failure) = announce(&server, args.record_out, metrics, &events) => Err(failure),
+        never = args.server.authority.follow(&credential, &events) => match never {},
+        never = args.server.publishing.follow(&server, &events) => match never {},
         () = stop.requested() => Ok(()),
     };
-    stop.drain(async { tokio::join!(server.shutdown(), serving) })
-        .await;
+    let leaving = async {
+        args.server.publishing.leave(&server).await;
+        server.shutdown().await;
+    };
+    stop.drain(async { tokio::join!(leaving, serving) }).await;
     result
 }
 

@@ -39,6 +39,8 @@ pub(crate) struct ClientOptions {
     #[arg(long, value_name = "SECONDS", default_value = "10", value_parser = super::seconds)]
     pub(crate) timeout: Duration,
     #[command(flatten)]
+    names: super::NameOptions,
+    #[command(flatten)]
     diagnostics: super::diagnostics::Diagnostics,
 }
 
@@ -57,12 +59,9 @@ fn handshakes() -> impl TypedValueParser<Value = Handshake> {
 impl ClientOptions {
     /// Reads the files that the options name, and sets up a client for `target`.
     pub(crate) fn builder(&self, target: &Target) -> Result<ClientBuilder, Failure> {
-        if target.ids().is_empty() {
-            return Err(Failure::usage(format_args!(
-                "the target needs the server's id: write ID@{target}"
-            )));
-        }
-        let mut builder = Client::builder()
+        let mut builder = self
+            .names
+            .apply(Client::builder(), target)?
             .handshake(self.handshake)
             .early_data(match self.early {
                 Early::Auto => EarlyData::Auto,
@@ -81,7 +80,7 @@ impl ClientOptions {
             builder = builder.identity(Identity::load(path)?);
         }
         if let Some(path) = &self.record
-            && let Some(record) = current_record(path, target)?
+            && let Some(record) = if_current(self.names.record(path, target)?, path)
         {
             builder = builder.record(record);
         }
@@ -99,11 +98,11 @@ impl ClientOptions {
     }
 }
 
-/// A record that is forged, or another identity's, is an error. One that is out of date is not.
-fn current_record(path: &Path, target: &Target) -> Result<Option<Record>, Failure> {
-    let (record, now) = (Record::load(path, target.ids())?, SystemClock.wall());
+/// A record that is out of date is no error.
+fn if_current(record: Record, path: &Path) -> Option<Record> {
+    let now = SystemClock.wall();
     if record.is_valid_at(now) {
-        return Ok(Some(record));
+        return Some(record);
     }
     let fault = match now < record.not_before() {
         true => format!("is not valid until {}", Utc(record.not_before())),
@@ -114,5 +113,5 @@ fn current_record(path: &Path, target: &Target) -> Result<Option<Record>, Failur
         path.display(),
         Utc(now)
     ));
-    Ok(None)
+    None
 }

@@ -1,7 +1,10 @@
 //! Options that several commands share, and the environment variable of every option.
 
 mod client;
+mod credential;
 mod diagnostics;
+mod names;
+mod publishing;
 mod server;
 
 use std::{env, path::Path, time::Duration};
@@ -14,7 +17,18 @@ use clap::{
 use firstflight::record::file::read_text;
 use tokio::net::TcpListener;
 
-pub(crate) use self::{client::ClientOptions, server::ServerOptions};
+pub(crate) use self::{
+    client::ClientOptions,
+    credential::ends_soon,
+    names::{NameOptions, ResolverOptions},
+    server::ServerOptions,
+};
+
+/// The application protocol of calls.
+pub(crate) const ALPN: &str = match str::from_utf8(firstflight::ALPN) {
+    Ok(text) => text,
+    Err(_) => panic!("it is ASCII"),
+};
 
 /// The default limit on a request, and on a reply.
 pub(crate) const MAX_SIZE: usize = 16 << 20;
@@ -54,6 +68,18 @@ pub(crate) fn seconds(text: &str) -> Result<Duration, &'static str> {
         .and_then(|seconds| Duration::try_from_secs_f64(seconds).ok())
         .filter(|duration| !duration.is_zero())
         .ok_or("give a number of seconds above zero, such as 10 or 0.5")
+}
+
+/// Reads a length of time with a unit.
+pub(crate) fn length(text: &str) -> Result<Duration, &'static str> {
+    let units = [('s', 1), ('m', 60), ('h', 3600), ('d', 86_400)];
+    let seconds = units.into_iter().find_map(|(unit, seconds)| {
+        let count: u32 = text.trim().strip_suffix(unit)?.parse().ok()?;
+        Some(u64::from(count) * seconds)
+    });
+    seconds
+        .map(Duration::from_secs)
+        .ok_or("write a whole number and a unit, such as 90m, 12h or 7d")
 }
 
 /// Checks the form of `HOST:PORT`. The name is looked up when it is used.

@@ -2,9 +2,7 @@
 
 use std::{io::ErrorKind, net::SocketAddr, path::PathBuf, time::Duration};
 
-use firstflight::{
-    Credential, Identity, KeyPolicy, Server, ServerBuilder, SetupError, record::StateError,
-};
+use firstflight::{Credential, KeyPolicy, Server, ServerBuilder, SetupError, record::StateError};
 
 use crate::{exit::Failure, folders};
 
@@ -16,6 +14,8 @@ pub(crate) struct ServerOptions {
     /// The server's key, from `firstflight keygen`
     #[arg(long, value_name = "FILE")]
     pub(crate) key: PathBuf,
+    #[command(flatten)]
+    pub(crate) authority: super::credential::CredentialOptions,
     /// The UDP address to serve on. `[::]:PORT` takes IPv4 too, and port 0 picks a free one
     #[arg(long, value_name = "ADDR", value_parser = super::host_and_port)]
     listen: String,
@@ -47,12 +47,14 @@ pub(crate) struct ServerOptions {
     pub(crate) max_size: usize,
     #[command(flatten)]
     diagnostics: super::diagnostics::Diagnostics,
+    #[command(flatten)]
+    pub(crate) publishing: super::publishing::PublishOptions,
 }
 
 impl ServerOptions {
     /// What the server signs with.
     pub(crate) fn credential(&self) -> Result<Credential, Failure> {
-        Ok(Identity::load(&self.key)?.into())
+        Ok(self.authority.load(&self.key)?)
     }
 
     /// Starts a server. `adjust` adds the settings that belong to the command.
@@ -94,6 +96,7 @@ impl ServerOptions {
         if let Some(trace) = self.diagnostics.qlog()? {
             builder = builder.qlog(trace);
         }
+        builder = self.publishing.apply(builder)?;
         if let Some(path) = &self.allow {
             builder = builder.allow_file(path);
         }

@@ -4,7 +4,9 @@
 
 mod call;
 mod credentials;
+mod doctor;
 mod files;
+mod fleet;
 mod forward;
 mod operate;
 mod serve;

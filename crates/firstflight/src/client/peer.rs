@@ -15,12 +15,16 @@ use crate::{Cause, task::lock};
 
 /// The most addresses, and the most records given by hand, that a client remembers.
 const MAX_PEERS: usize = 1024;
+/// The most records given by hand that are searched for a name.
+const MAX_CERTIFIED: usize = 16;
 /// How long an address that failed goes to the end of the queue.
 const DISFAVOUR: Duration = Duration::from_secs(30);
 
 pub(super) struct Peers {
     by_address: Table<(Target, SocketAddr), Arc<Peer>>,
     given: Table<Id, Record>,
+    /// The ids of the given records that have certificates, the newest first.
+    certified: Vec<Id>,
 }
 
 pub(super) struct Peer {
@@ -37,11 +41,31 @@ impl Peers {
         Self {
             by_address: Table::new(MAX_PEERS),
             given: Table::new(MAX_PEERS),
+            certified: Vec::new(),
         }
     }
 
     pub(super) fn add_record(&mut self, record: Record) {
+        if !record.certificates().is_empty() {
+            self.certified.retain(|id| *id != record.id());
+            self.certified.insert(0, record.id());
+            self.certified.truncate(MAX_CERTIFIED);
+        }
         self.given.insert(record.id(), record);
+    }
+
+    fn given_for(&self, target: &Target, settings: &Settings) -> Option<Record> {
+        let (Some(roots), []) = (&settings.roots, target.ids()) else {
+            return target
+                .ids()
+                .iter()
+                .find_map(|id| self.given.get(id))
+                .cloned();
+        };
+        let now = settings.env.clock.wall();
+        (self.certified.iter().filter_map(|id| self.given.get(id)))
+            .find(|record| record.check_name(target.host(), roots, now).is_ok())
+            .cloned()
     }
 
     /// The peer at `candidate`, brought up to date with the records from every source.
@@ -54,7 +78,8 @@ impl Peers {
         let address = candidate.address;
         let key = (target.clone(), address);
         let known = self.by_address.get(&key).cloned();
-        let given = target.ids().iter().find_map(|id| self.given.get(id));
+        let given = self.given_for(target, settings);
+        let given = given.as_ref();
         let cached = settings
             .cache
             .as_ref()
@@ -93,7 +118,8 @@ impl Peers {
 
     pub(super) fn forget(&mut self, peer: &Peer) {
         self.by_address.remove(&(peer.target.clone(), peer.address));
-        for id in peer.target.ids() {
+        let held = peer.config.record().map(|record| record.id());
+        for id in peer.target.ids().iter().chain(&held) {
             self.given.remove(id);
         }
     }

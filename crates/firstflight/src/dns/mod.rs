@@ -24,9 +24,13 @@
 
 mod finder;
 mod publishing;
+#[cfg(feature = "minimalt")]
+mod upstream;
 
 pub use firstflight_dns::*;
 
+#[cfg(feature = "minimalt")]
+pub use self::upstream::DnsUpstream;
 pub(crate) use self::{
     finder::{Finder, Source},
     publishing::Publishing,

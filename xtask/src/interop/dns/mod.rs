@@ -2,7 +2,7 @@
 //!
 //! Unbound's own counters show that no lookup used TCP, from the client or to the authority.
 
-mod servers;
+pub(super) mod servers;
 
 use std::path::Path;
 use std::process::{self, Command};

@@ -15,15 +15,15 @@ use crate::interop::install;
 use crate::shell;
 
 /// Starts an authority for the zone files in a folder, and leaves its key there as `tsig.key`.
-pub(super) type Start = fn(&Path) -> Result<Server>;
+pub(crate) type Start = fn(&Path) -> Result<Server>;
 
-pub(super) struct Server {
-    pub(super) port: u16,
+pub(crate) struct Server {
+    pub(crate) port: u16,
     child: Child,
 }
 
 /// Knot signs the zone, so its answers to Unbound are as large as they get.
-pub(super) fn knot(dir: &Path) -> Result<Server> {
+pub(crate) fn knot(dir: &Path) -> Result<Server> {
     let knotd = program("knotd", "knot", "knot")?;
     let mut keymgr = Command::new(install::apt("keymgr", "knot")?);
     fs::write(
@@ -64,7 +64,7 @@ zone:
     Server::start(&knotd, &[], &dir.join("knot.conf"), &config, port)
 }
 
-pub(super) fn bind(dir: &Path) -> Result<Server> {
+pub(crate) fn bind(dir: &Path) -> Result<Server> {
     let named = program("named", "bind9", "named")?;
     let mut keygen = Command::new(install::apt("tsig-keygen", "bind9")?);
     fs::write(dir.join("tsig.key"), shell::read(keygen.arg("node"))?)?;
@@ -101,7 +101,7 @@ zone "locked.test" {{ type primary; file "locked.test.zone"; }};
 }
 
 /// Even the root is a stub that leads to `primary`, so no root hints are used and nothing is primed.
-pub(super) fn unbound(dir: &Path, primary: &Server) -> Result<Server> {
+pub(crate) fn unbound(dir: &Path, primary: &Server) -> Result<Server> {
     let unbound = program("unbound", "unbound", "unbound")?;
     let (port, upstream, d) = (free_port()?, primary.port, dir.display());
     let config = format!(
@@ -134,7 +134,7 @@ stub-zone:
     Server::start(&unbound, &["-d"], &dir.join("unbound.conf"), &config, port)
 }
 
-pub(super) fn unbound_counter(dir: &Path, name: &str) -> Result<u64> {
+pub(crate) fn unbound_counter(dir: &Path, name: &str) -> Result<u64> {
     let mut control = Command::new(install::apt("unbound-control", "unbound")?);
     let stats = shell::read(
         control
