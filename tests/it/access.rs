@@ -170,3 +170,46 @@ async fn a_delegated_node_serves_until_its_delegation_ends_and_again_once_renewe
     }
     assert_eq!(call(Handshake::Bloom).await.unwrap(), (1, Accepted));
 }
+
+#[tokio::test(start_paused = true)]
+async fn no_handshake_shows_a_clients_id_on_the_wire() {
+    use firstflight::session::gate::Gate;
+
+    let world = World::new();
+    let user = Identity::from_seed(&[2; 32]);
+    let node = world.start(world.server()).await;
+    let shows = |bytes: &[u8], part: &[u8]| bytes.windows(part.len()).any(|window| window == part);
+    let versions = [Handshake::Bloom, Handshake::Noise, Handshake::Minimalt].map(Handshake::version);
+
+    // Initial packets are protected by public keys, so an observer reads a hello as the gate does.
+    let gate = Gate::new(world.net.bind(address("203.0.113.1:1")), versions, world.env().clock);
+    let observer = firstflight::session::adapter::endpoint_config(versions);
+    let config = quinn::ServerConfig::from(
+        firstflight::session::adapter::Handshakes::new()
+            .with(Arc::new(bloom_quic::ServerConfig::new(&user)))
+            .with(Arc::new(noise_quic::ServerConfig::from_credential(&(&user).into()).unwrap()))
+            .with(Arc::new(firstflight::minimalt::ServerConfig::new(&user).unwrap())),
+    );
+    let observer = quinn::Endpoint::new_with_abstract_socket(observer, Some(config), gate.clone(), Arc::new(quinn::TokioRuntime)).unwrap();
+
+    for handshake in [Handshake::Bloom, Handshake::Noise, Handshake::Minimalt] {
+        let client = world.client().handshake(handshake).identity(user.clone());
+        let client = client.record(node.server.record().await).build().unwrap();
+        let capture = world.net.capture();
+        world.call(&client, "hello").await.unwrap();
+        assert_eq!(world.last().1, Some(user.id()));
+
+        let mut datagrams = capture.take();
+        datagrams.retain(|datagram| datagram.source == client.local_addr().unwrap());
+        let mut first = datagrams[0].clone();
+        first.destination = observer.local_addr().unwrap();
+        world.net.inject(first);
+        let incoming = observer.accept().await.unwrap();
+        let hello = gate.hello(&incoming).unwrap().message;
+        incoming.ignore();
+        assert!(handshake != Handshake::Bloom || shows(&hello, firstflight::ALPN));
+        for bytes in datagrams.iter().map(|datagram| &datagram.payload[..]).chain([&hello[..]]) {
+            assert!(!shows(bytes, user.id().as_bytes()) && !shows(bytes, user.id().to_x25519().as_bytes()), "{handshake}");
+        }
+    }
+}
