@@ -179,18 +179,33 @@ async fn no_handshake_shows_a_clients_id_on_the_wire() {
     let user = Identity::from_seed(&[2; 32]);
     let node = world.start(world.server()).await;
     let shows = |bytes: &[u8], part: &[u8]| bytes.windows(part.len()).any(|window| window == part);
-    let versions = [Handshake::Bloom, Handshake::Noise, Handshake::Minimalt].map(Handshake::version);
+    let versions =
+        [Handshake::Bloom, Handshake::Noise, Handshake::Minimalt].map(Handshake::version);
 
     // Initial packets are protected by public keys, so an observer reads a hello as the gate does.
-    let gate = Gate::new(world.net.bind(address("203.0.113.1:1")), versions, world.env().clock);
+    let gate = Gate::new(
+        world.net.bind(address("203.0.113.1:1")),
+        versions,
+        world.env().clock,
+    );
     let observer = firstflight::session::adapter::endpoint_config(versions);
     let config = quinn::ServerConfig::from(
         firstflight::session::adapter::Handshakes::new()
             .with(Arc::new(bloom_quic::ServerConfig::new(&user)))
-            .with(Arc::new(noise_quic::ServerConfig::from_credential(&(&user).into()).unwrap()))
-            .with(Arc::new(firstflight::minimalt::ServerConfig::new(&user).unwrap())),
+            .with(Arc::new(
+                noise_quic::ServerConfig::from_credential(&(&user).into()).unwrap(),
+            ))
+            .with(Arc::new(
+                firstflight::minimalt::ServerConfig::new(&user).unwrap(),
+            )),
     );
-    let observer = quinn::Endpoint::new_with_abstract_socket(observer, Some(config), gate.clone(), Arc::new(quinn::TokioRuntime)).unwrap();
+    let observer = quinn::Endpoint::new_with_abstract_socket(
+        observer,
+        Some(config),
+        gate.clone(),
+        Arc::new(quinn::TokioRuntime),
+    )
+    .unwrap();
 
     for handshake in [Handshake::Bloom, Handshake::Noise, Handshake::Minimalt] {
         let client = world.client().handshake(handshake).identity(user.clone());
@@ -208,8 +223,16 @@ async fn no_handshake_shows_a_clients_id_on_the_wire() {
         let hello = gate.hello(&incoming).unwrap().message;
         incoming.ignore();
         assert!(handshake != Handshake::Bloom || shows(&hello, firstflight::ALPN));
-        for bytes in datagrams.iter().map(|datagram| &datagram.payload[..]).chain([&hello[..]]) {
-            assert!(!shows(bytes, user.id().as_bytes()) && !shows(bytes, user.id().to_x25519().as_bytes()), "{handshake}");
+        for bytes in datagrams
+            .iter()
+            .map(|datagram| &datagram.payload[..])
+            .chain([&hello[..]])
+        {
+            assert!(
+                !shows(bytes, user.id().as_bytes())
+                    && !shows(bytes, user.id().to_x25519().as_bytes()),
+                "{handshake}"
+            );
         }
     }
 }

@@ -85,8 +85,8 @@ impl ClientConfig {
 
     /// Proves `identity` to the server. Without one the client is anonymous.
     #[must_use]
-    pub fn with_identity(mut self, identity: Identity) -> Self {
-        self.identity = Some(identity.into());
+    pub fn with_identity(mut self, identity: impl Into<Option<Identity>>) -> Self {
+        self.identity = identity.into().map(Credential::from);
         self
     }
 
@@ -137,8 +137,10 @@ impl ClientConfig {
 
     /// Starts out with `record`: see [`learn`](Self::learn).
     #[must_use]
-    pub fn with_record(self, record: Record) -> Self {
-        self.learn(record);
+    pub fn with_record(self, record: impl Into<Option<Record>>) -> Self {
+        if let Some(record) = record.into() {
+            self.learn(record);
+        }
         self
     }
 

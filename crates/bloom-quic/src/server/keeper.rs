@@ -142,6 +142,13 @@ impl ServerConfig {
         let Some(key) = Key::generate(params, self.post_quantum, &self.env, cancel) else {
             return;
         };
+        if !key.kem.is_locked() {
+            let bytes = params.secret_key_bytes();
+            tracing::warn!(
+                bytes,
+                "the new key can be swapped to disk; raise `ulimit -l` to prevent that"
+            );
+        }
         let mut vault = lock(&self.vault);
         if !vault.is_closed {
             tracing::debug!(capacity = params.capacity(), "a new key is live");

@@ -118,15 +118,12 @@ fn bloom(target: &Target, settings: &Settings) -> Result<bloom_quic::ClientConfi
         }
         (ids, _) => bloom_quic::ClientConfig::new(ids.iter().copied()),
     };
-    let config = config
+    Ok(config
+        .with_identity(settings.identity.clone())
         .with_env(settings.env.clone())
         .with_alpns(&settings.alpns)
         .with_cipher(settings.cipher)
         .with_early_data(settings.early_data)
         .with_post_quantum(settings.post_quantum)
-        .with_ratchet(settings.ratchet);
-    Ok(match &settings.identity {
-        Some(identity) => config.with_identity(identity.clone()),
-        None => config,
-    })
+        .with_ratchet(settings.ratchet))
 }
