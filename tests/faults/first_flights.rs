@@ -165,3 +165,19 @@ async fn a_retry_a_duplicate_and_a_refusal_together_harm_nothing() {
     let client = rig.client(Handshake::Bloom).identity(admitted);
     rig.call_once(&client.build().unwrap(), 10).await;
 }
+
+#[tokio::test(start_paused = true)]
+async fn a_ticket_is_not_offered_once_a_record_says_that_its_node_is_gone() {
+    let rig = Rig::new();
+    let node = rig.echo(rig.stateless_server()).await;
+    let client = rig.client_of(&node, Handshake::Bloom);
+    rig.call_once(&client, 10).await;
+    sleep(30 * SECOND).await;
+    node.kill().await;
+
+    let node = rig.echo(rig.stateless_server()).await;
+    client.add_record(node.record.clone());
+    within(2, rig.call_once(&client, 10)).await;
+    sleep(30 * SECOND).await;
+    assert_eq!(rig.call_once(&client, 10).await, EarlyStatus::Accepted);
+}

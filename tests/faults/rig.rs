@@ -93,8 +93,12 @@ impl Rig {
     }
 
     pub(crate) fn server(&self) -> ServerBuilder {
+        self.stateless_server().state_dir(self.state.path())
+    }
+
+    /// Each of these is a new node.
+    pub(crate) fn stateless_server(&self) -> ServerBuilder {
         Server::builder(self.credential.clone())
-            .state_dir(self.state.path())
             .keys(KeyPolicy::fixed(16, 0.05).unwrap())
             .env(self.server_clock.env(self.seed()))
             .workers(Inline)

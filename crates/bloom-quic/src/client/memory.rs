@@ -63,6 +63,15 @@ impl Memory {
         self.has_ticket(now).then(|| self.tickets.pop_back())?
     }
 
+    /// Forgets the tickets of any node but the record's, and says whether there were some.
+    pub(super) fn forget_other_nodes(&mut self) -> bool {
+        let before = self.tickets.len();
+        if let Some(record) = &self.record {
+            self.tickets.retain(|ticket| ticket.node == record.node());
+        }
+        self.tickets.len() < before
+    }
+
     pub(super) fn forget_tickets(&mut self) {
         self.tickets.clear();
     }

@@ -30,6 +30,10 @@ impl Offer {
     ) -> Result<Option<Self>, HandshakeError> {
         let clock = &*config.env.clock;
         let mut memory = lock(&config.memory);
+        // Either may be the stale one, and an offer to the wrong node has an unknown outcome.
+        if memory.forget_other_nodes() {
+            return Ok(None);
+        }
         let time = memory.server_time(clock);
         let ticket = (config.early_data != EarlyData::Never)
             .then(|| memory.take_ticket(clock.monotonic()))
