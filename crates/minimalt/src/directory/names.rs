@@ -35,6 +35,15 @@ impl Names {
         let mut names = Self::default();
         for (number, line) in (1..).zip(file::decode_text(text.as_bytes()).lines()) {
             let content = line.split('#').next().unwrap_or_default();
+            if let Some(control) = content
+                .chars()
+                .find(|c| c.is_control() && !c.is_whitespace())
+            {
+                let cause = format!(
+                    "it holds the control character {control:?}, as coloured terminal output does"
+                );
+                return Err(TextError::at(number, cause));
+            }
             let words = content
                 .split(|c: char| c.is_whitespace() || c == '=')
                 .filter(|word| !word.is_empty());

@@ -4,7 +4,6 @@ use std::sync::{Arc, Mutex};
 
 use firstflight_record::{Id, Record};
 use firstflight_session::{Clock, Version};
-use firstflight_testkit::{Datagram, Verdict};
 use minimalt::{
     Cause, Client, Destination, Refusal, VERSION,
     directory::{Directory, DirectoryError, Lookup, Names, Resolver, Upstream},
@@ -296,48 +295,15 @@ async fn the_directory_is_no_amplifier() {
         resolver(&client),
         Resolver::new(&client, directory.server().record()),
     ] {
-        let (capture, net, victim) = (
-            world.net.capture(),
-            world.net.clone(),
-            address("10.6.6.6:1"),
-        );
-        world.net.set_filter(move |datagram| {
-            if datagram.source != address(CLIENT) {
-                return Verdict::Pass;
-            }
-            // Copies are free for a forger, so they must pay for nothing.
-            (0..3).for_each(|_| {
-                net.inject(Datagram::new(
-                    victim,
-                    datagram.destination,
-                    &datagram.payload[..],
-                ))
-            });
-            Verdict::Drop
-        });
         let resolve = || resolver.resolve("a");
-        assert!(
-            tokio::join!(resolve(), resolve(), resolve(), resolve())
-                .0
-                .is_err()
-        );
-        world.net.clear_filter();
-
-        let (mut sent, mut received) = (0, 0);
-        for datagram in capture.take() {
-            sent += if datagram.source == address(CLIENT) {
-                datagram.payload.len()
-            } else {
-                0
-            };
-            received += if datagram.destination == victim {
-                datagram.payload.len()
-            } else {
-                0
-            };
-            assert!(received <= sent, "{received} bytes for {sent}");
-        }
-        assert!(received > 0);
+        let lookups = async {
+            assert!(
+                tokio::join!(resolve(), resolve(), resolve(), resolve())
+                    .0
+                    .is_err()
+            )
+        };
+        assert!(world.reflected_share("10.6.6.6:1", lookups).await > 0.0);
         sleep(20 * SECOND).await;
     }
     assert_eq!(

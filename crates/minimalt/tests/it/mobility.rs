@@ -211,35 +211,7 @@ async fn an_address_that_only_sends_gets_no_more_than_it_sent() {
         if proven {
             tunnel.call("echo", "").await.unwrap();
         }
-        let (capture, net) = (world.net.capture(), world.net.clone());
-        world.net.set_filter(move |datagram| {
-            if datagram.source != address(CLIENT) {
-                return Verdict::Pass;
-            }
-            net.inject(Datagram::new(
-                address(victim),
-                datagram.destination,
-                &datagram.payload[..],
-            ));
-            Verdict::Drop
-        });
-        assert!(tunnel.call("large", "").await.is_err());
-        world.net.clear_filter();
-
-        let (mut sent, mut received) = (0, 0);
-        for datagram in capture.take() {
-            sent += if datagram.source == address(CLIENT) {
-                datagram.payload.len()
-            } else {
-                0
-            };
-            received += if datagram.destination == address(victim) {
-                datagram.payload.len()
-            } else {
-                0
-            };
-            assert!(received <= sent, "{received} bytes for {sent}");
-        }
-        assert!(received > sent / 4);
+        let call = async { assert!(tunnel.call("large", "").await.is_err()) };
+        assert!(world.reflected_share(victim, call).await > 0.25);
     }
 }

@@ -46,6 +46,7 @@ fn a_mistake_is_reported_with_its_line_and_cause() {
         (format!("b {}", &id.to_string()[..60]), "61 characters"),
         (format!("A {other}"), "a is already bound"),
         (format!("b/c {id}"), "'/'"),
+        (format!("\x1b[32mb {id}"), "control character"),
         (format!(". {id}"), "1 to 255"),
     ] {
         let error = Names::parse(&format!("a {id}\n{line}\n")).unwrap_err();

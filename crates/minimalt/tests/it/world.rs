@@ -108,6 +108,38 @@ impl World {
         });
     }
 
+    /// Runs `work` while everything from [`CLIENT`] arrives in `victim`'s name, and checks that the
+    /// victim is never sent more than the client has sent. Returns the ratio of the two.
+    pub(crate) async fn reflected_share(
+        &self,
+        victim: &str,
+        work: impl Future<Output = ()>,
+    ) -> f64 {
+        let (capture, net, victim) = (self.net.capture(), self.net.clone(), address(victim));
+        self.net.set_filter(move |datagram| {
+            if datagram.source != address(CLIENT) {
+                return Verdict::Pass;
+            }
+            // A duplicate must pay for nothing.
+            let forged = Datagram::new(victim, datagram.destination, &datagram.payload[..]);
+            (0..3).for_each(|_| net.inject(forged.clone()));
+            Verdict::Drop
+        });
+        work.await;
+        self.net.clear_filter();
+
+        let (mut sent, mut received) = (0, 0);
+        for datagram in capture.take() {
+            if datagram.source == address(CLIENT) {
+                sent += datagram.payload.len();
+            } else if datagram.destination == victim {
+                received += datagram.payload.len();
+            }
+            assert!(received <= sent, "{received} bytes for {sent}");
+        }
+        received as f64 / sent as f64
+    }
+
     /// Delivers the datagrams again, and waits for whatever follows.
     pub(crate) async fn replay(&self, datagrams: &[Datagram]) {
         assert!(!datagrams.is_empty());
