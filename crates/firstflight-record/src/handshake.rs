@@ -1,10 +1,16 @@
 //! Turns this crate's errors into handshake failures, so that every handshake reports them alike.
 //!
-//! The peer may be sent a failure's text in the clear, so no text here names a key.
+//! The peer may be sent a failure's text in the clear, so no text here names a key or a time.
+//! The log gets the times.
 
 use firstflight_session::{ErrorKind, HandshakeError, PeerIdentity};
 
 use crate::{BadSignature, DelegationError, Id, IdError, NameError, RecordError, SignError};
+
+fn out_of_period(error: &dyn std::error::Error, detail: &'static str) -> HandshakeError {
+    tracing::info!(%error, "refused the peer's credential");
+    HandshakeError::new(ErrorKind::Expired, detail)
+}
 
 impl From<Id> for PeerIdentity {
     fn from(id: Id) -> Self {
@@ -35,7 +41,14 @@ impl From<DelegationError> for HandshakeError {
     fn from(error: DelegationError) -> Self {
         use DelegationError as E;
         let kind = match error {
-            E::Expired { .. } | E::NotYetValid { .. } => ErrorKind::Expired,
+            E::Expired { .. } => {
+                let detail = "the delegation has expired, by the clock of the side that checked it: renew it or set that clock";
+                return out_of_period(&error, detail);
+            }
+            E::NotYetValid { .. } => {
+                let detail = "the delegation is not valid yet, by the clock of the side that checked it: check that clock";
+                return out_of_period(&error, detail);
+            }
             E::Forged => ErrorKind::Forged,
             E::Malformed(_) => ErrorKind::Malformed,
             E::NeverValid | E::Format(_) | E::Key(_) => ErrorKind::BadCredential,
@@ -52,7 +65,16 @@ impl From<NameError> for HandshakeError {
     fn from(error: NameError) -> Self {
         use NameError as E;
         let kind = match error {
-            E::Expired { .. } | E::NotYetValid { .. } => ErrorKind::Expired,
+            E::Expired { .. } => {
+                let detail =
+                    "the certificate has expired, by the clock of the side that checked it";
+                return out_of_period(&error, detail);
+            }
+            E::NotYetValid { .. } => {
+                let detail =
+                    "the certificate is not valid yet, by the clock of the side that checked it";
+                return out_of_period(&error, detail);
+            }
             E::NoCertificate | E::UnknownIssuer => ErrorKind::WrongServer,
             E::Invalid(_) => ErrorKind::BadCredential,
             E::OtherKey(_) => {
@@ -87,5 +109,29 @@ impl From<RecordError> for HandshakeError {
             E::Sign(error) => return error.into(),
         };
         Self::new(kind, error.to_string())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use firstflight_session::UnixTime;
+
+    use super::*;
+
+    #[test]
+    fn a_failure_names_the_clock_and_not_what_it_reads() {
+        let (not_before, not_after, now) = <(UnixTime, UnixTime, UnixTime)>::default();
+        for error in [
+            RecordError::from(DelegationError::Expired { not_after, now }),
+            DelegationError::NotYetValid { not_before, now }.into(),
+            NameError::Expired { not_after, now }.into(),
+            NameError::NotYetValid { not_before, now }.into(),
+        ] {
+            assert!(error.to_string().contains("1970"));
+            let sent = HandshakeError::from(error);
+            assert_eq!(sent.kind(), ErrorKind::Expired);
+            assert!(sent.detail().contains("clock"), "{sent}");
+            assert!(!sent.detail().contains(char::is_numeric), "{sent}");
+        }
     }
 }

@@ -74,6 +74,11 @@ impl Settings {
         Self { env, ..self }
     }
 
+    /// The cipher of a client's tunnels, in place of the one that is fastest here.
+    pub fn with_cipher(self, cipher: Cipher) -> Self {
+        Self { cipher, ..self }
+    }
+
     /// How long a new tunnel may go unanswered: 10 s by default, from 0.1 s to an hour.
     pub fn with_connect_timeout(mut self, timeout: Duration) -> Self {
         self.connect_timeout = timeout.clamp(SECOND / 10, HOUR);

@@ -145,7 +145,7 @@ impl Found {
         &self.problems
     }
 
-    /// How much longer this may be used: until the first TTL or record in it runs out.
+    /// How much longer this may be used: until the first TTL, record or certificate in it runs out.
     pub fn valid_for(&self) -> Duration {
         let left = |until: Instant| until.saturating_duration_since(Instant::now());
         match self.until.map(left) {

@@ -7,7 +7,8 @@ use std::collections::VecDeque;
 use std::net::{IpAddr, SocketAddr};
 use std::time::Duration;
 
-use firstflight_record::{Record, Target};
+use firstflight_record::{NameError, Record, Target};
+use firstflight_session::UnixTime;
 use futures_util::future::BoxFuture;
 use futures_util::stream::FuturesUnordered;
 use futures_util::{FutureExt, StreamExt};
@@ -192,7 +193,7 @@ impl Walk<'_> {
         match verified {
             Err(cause) => self.found.problems.push(Problem::Rejected { name, cause }),
             Ok(record) if record.is_valid_at(now) => {
-                let until = Some(after(record.not_after().since(now)).into_std());
+                let until = Some(after(self.trusted_until(&record).since(now)).into_std());
                 self.keep(Answer { value: (), until });
                 self.records.push((slot, record));
             }
@@ -201,6 +202,22 @@ impl Walk<'_> {
                 self.found
                     .problems
                     .push(Problem::Stale { name, record, now });
+            }
+        }
+    }
+
+    /// When the record expires, or the chain that binds it to the name if that is sooner.
+    fn trusted_until(&self, record: &Record) -> UnixTime {
+        let mut end = record.not_after();
+        let ([], Some(roots)) = (self.target.ids(), &self.resolver.roots) else {
+            return end;
+        };
+        // A check names one expired certificate, and another may end sooner still.
+        loop {
+            match record.check_name(self.target.host(), roots, end) {
+                Ok(()) => return end,
+                Err(NameError::Expired { not_after, .. }) if not_after < end => end = not_after,
+                Err(_) => return self.resolver.env.clock.wall(),
             }
         }
     }

@@ -294,6 +294,31 @@ async fn a_bare_name_needs_a_chain_from_the_clients_roots() {
 }
 
 #[tokio::test]
+async fn an_answer_for_a_bare_name_ends_with_its_chain() {
+    let (server, clock) = (server().await, TestClock::new());
+    // The fixture's first certificate ends at 2027-12-25 08:31:30.
+    let left = Duration::from_secs(3);
+    let now = UnixTime::from_secs(1_829_723_490) - left;
+    clock.set_wall(now);
+    let identity = Identity::load(fixture("ed25519.pem")).unwrap();
+    let chain = load_certificates(fixture("chain.pem")).unwrap();
+    let record = Record::builder(NodeId([1; 16]), 1, now, now + HOUR)
+        .sign(&Credential::from(identity).with_certificates(chain).unwrap())
+        .unwrap();
+    let mut publisher = server.publisher(API).unwrap().with_env(clock.env(1));
+    publisher.publish(&record).await.unwrap();
+
+    let resolver = patient(server.resolver())
+        .with_env(clock.env(2))
+        .with_roots(Roots::load(fixture("root.pem")).unwrap());
+    let by_name = resolver.lookup(&API.parse().unwrap()).await.unwrap();
+    assert_eq!(by_name.records(), std::slice::from_ref(&record));
+    assert!(by_name.valid_for() <= left);
+    let by_id = format!("{}@{API}", record.id()).parse().unwrap();
+    assert!(resolver.lookup(&by_id).await.unwrap().valid_for() > left);
+}
+
+#[tokio::test]
 async fn silence_about_records_costs_only_the_patience() {
     let server = server().await;
     let small = sized(1, 1, 300);

@@ -34,6 +34,7 @@ pub struct ClientConfig {
     trusted: Vec<Id>,
     identity: Option<Identity>,
     alpns: Vec<Vec<u8>>,
+    cipher: Cipher,
     early_data: bool,
     ratchet: Option<RatchetPolicy>,
     env: Env,
@@ -48,6 +49,7 @@ impl ClientConfig {
             trusted: trusted.to_vec(),
             identity: None,
             alpns: Vec::new(),
+            cipher: Cipher::preferred(),
             early_data: false,
             ratchet: None,
             env: Env::default(),
@@ -86,6 +88,13 @@ impl ClientConfig {
             .into_iter()
             .map(|alpn| alpn.as_ref().to_vec())
             .collect();
+        self
+    }
+
+    /// Uses this cipher in place of the one that is fastest here.
+    #[must_use]
+    pub fn with_cipher(mut self, cipher: Cipher) -> Self {
+        self.cipher = cipher;
         self
     }
 
@@ -132,7 +141,8 @@ impl ClientConfig {
 
     fn check(&self, chain: &Chain) -> Result<(), HandshakeError> {
         if !self.trusted.contains(&chain.id()) {
-            let detail = format!("the server says that it is {}", chain.id());
+            // The error's text travels in the clear, and the server's id did not.
+            let detail = "the server has another identity";
             return Err(HandshakeError::new(ErrorKind::WrongServer, detail));
         }
         Ok(chain.check(self.env.clock.wall())?)
@@ -150,7 +160,7 @@ impl ClientHandshake for ClientConfig {
         parameters: &[u8],
         out: &mut Output,
     ) -> Result<Box<dyn Session>, HandshakeError> {
-        let (pair, cipher) = (KeyPair::generate(&*self.env.random), Cipher::preferred());
+        let (pair, cipher) = (KeyPair::generate(&*self.env.random), self.cipher);
         let record = self.usable_record();
         let mut message = Vec::new();
         Hello {

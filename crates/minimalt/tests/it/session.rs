@@ -315,3 +315,13 @@ async fn a_server_that_only_claims_the_id_is_refused() {
     );
     assert!(requests(&log).is_empty());
 }
+
+#[test]
+fn the_refusal_of_a_server_does_not_say_who_it_is() {
+    use firstflight_testkit::{Link, Pair, Setup};
+
+    let client = ClientConfig::new(&[identity(9).id()]);
+    let setup = Setup::new(client, ServerConfig::new(identity(1)).unwrap());
+    let error = Pair::new(1, Link::new(RTT), setup).connect().unwrap_err();
+    assert!(error.to_string().ends_with("another identity"), "{error}");
+}
