@@ -7,6 +7,7 @@ mod interop;
 mod lint;
 mod measure;
 mod package;
+mod python;
 mod shell;
 mod sim;
 
@@ -28,6 +29,8 @@ enum Task {
     Netem(measure::Args),
     /// Checks the crates as their users get them: packaged, from git, and on other toolchains
     Package(package::Args),
+    /// Checks all Python in the project with ruff and mypy
+    Python,
     /// Simulates whole systems on bad networks, in virtual time
     Sim(sim::Args),
 }
@@ -40,6 +43,7 @@ fn main() -> anyhow::Result<()> {
         Task::Load(args) => measure::run("load", &args),
         Task::Netem(args) => measure::run("netem", &args),
         Task::Package(args) => package::run(&args),
+        Task::Python => python::run(),
         Task::Sim(args) => sim::run(&args),
     }
 }

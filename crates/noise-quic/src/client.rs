@@ -42,6 +42,7 @@ pub struct ClientConfig {
     pub(crate) id: Option<Id>,
     front: Option<PublicKey>,
     alpns: Vec<Vec<u8>>,
+    cipher: Cipher,
     ratchet: RatchetPolicy,
     env: Env,
 }
@@ -164,6 +165,7 @@ impl ClientConfig {
             id: None,
             front: None,
             alpns: Vec::new(),
+            cipher: Cipher::preferred(),
             ratchet: RatchetPolicy::default(),
             env: Env::default(),
         }
@@ -197,6 +199,13 @@ impl ClientConfig {
                 .collect(),
             ..self
         }
+    }
+
+    /// Asks for this cipher in place of the one that is fastest here. A server with no AES hardware
+    /// chooses ChaCha20-Poly1305 regardless.
+    #[must_use]
+    pub fn with_cipher(self, cipher: Cipher) -> Self {
+        Self { cipher, ..self }
     }
 
     /// Sets when this side starts a step of the ratchet.
@@ -248,7 +257,7 @@ impl ClientHandshake for ClientConfig {
         let offer = Offer {
             parameters,
             alpns: self.alpns.iter().map(Vec::as_slice).collect(),
-            cipher: Cipher::preferred(),
+            cipher: self.cipher,
             id: self.id.map(|id| *id.as_bytes()),
         }
         .encode();

@@ -47,7 +47,12 @@ class Client(QuicConnectionProtocol):
     async def post(self, path: bytes, body: bytes, trailer: bytes | None = None) -> Response:
         http, stream = self.layer(), self._quic.get_next_available_stream_id()
         response = self.responses[stream] = Response()
-        head = [(b":method", b"POST"), (b":scheme", b"https"), (b":authority", b"localhost"), (b":path", path)]
+        head = [
+            (b":method", b"POST"),
+            (b":scheme", b"https"),
+            (b":authority", b"localhost"),
+            (b":path", path),
+        ]
         http.send_headers(stream, head)
         http.send_data(stream, body, end_stream=trailer is None)
         if trailer is not None:
@@ -66,13 +71,18 @@ def require(holds: bool, claim: str) -> None:
 async def exercise(port: int, root: str) -> None:
     configuration = QuicConfiguration(alpn_protocols=H3_ALPN, server_name="localhost")
     configuration.load_verify_locations(root)
-    async with connect("127.0.0.1", port, configuration=configuration, create_protocol=Client) as client:
+    async with connect(
+        "127.0.0.1", port, configuration=configuration, create_protocol=Client
+    ) as client:
         assert isinstance(client, Client)
         require(client._quic.tls._certificate_request is None, "no client certificate is asked for")
 
         response = await client.post(b"/a?b", b"")
         require(response.fields[b":status"] == b"200", "the status is 200")
-        require(response.fields[b"x-seen"] == b"https://localhost/a?b tls anonymous", "the handler sees the request")
+        require(
+            response.fields[b"x-seen"] == b"https://localhost/a?b tls anonymous",
+            "the handler sees the request",
+        )
 
         body = bytes(range(251)) * 1000
         response = await client.post(b"/", body, b"end")
@@ -81,7 +91,9 @@ async def exercise(port: int, root: str) -> None:
 
         bodies = [str(number).encode() for number in range(20)]
         responses = await asyncio.gather(*(client.post(b"/", body) for body in bodies))
-        require([bytes(response.body) for response in responses] == bodies, "20 requests run at once")
+        require(
+            [bytes(response.body) for response in responses] == bodies, "20 requests run at once"
+        )
 
 
 async def main(port: int, trusted: str, untrusted: str) -> None:

@@ -5,10 +5,11 @@
 //! its vectors is reported as skipped.
 
 mod aioquic;
+mod bloom;
 mod dns;
 mod fleet;
 mod forward;
-mod install;
+pub(crate) mod install;
 mod noise;
 mod optls;
 
@@ -20,6 +21,7 @@ use clap::builder::PossibleValuesParser;
 
 const STEPS: &[(&str, Step)] = &[
     ("aioquic", Step::Peer(aioquic::run)),
+    ("bloom", Step::Peer(bloom::run)),
     ("dns", Step::Peer(dns::run)),
     ("fleet", Step::Peer(fleet::run)),
     ("forward", Step::Peer(forward::run)),

@@ -4,7 +4,7 @@ use std::time::SystemTime;
 
 use firstflight_record::{Record, RecordCache};
 
-use crate::{address, builder, identity, record};
+use crate::{address, builder, fixture, identity, record};
 
 fn get(cache: &RecordCache, port: u16) -> Option<Record> {
     cache.get(&[identity(1).id()], address(port))
@@ -19,6 +19,20 @@ fn files(dir: &Path) -> Vec<PathBuf> {
         .unwrap()
         .map(|entry| entry.unwrap().path())
         .collect()
+}
+
+#[test]
+fn the_stored_format_is_stable() {
+    let dir = tempfile::tempdir().unwrap();
+    for file in files(&fixture("cache-v1")) {
+        fs::copy(&file, dir.path().join(file.file_name().unwrap())).unwrap();
+    }
+    let cache = open(dir.path());
+    let stored = cache.get(&[identity(1).id()], "192.0.2.1:4433".parse().unwrap());
+    assert_eq!(
+        stored,
+        Some(Record::inspect_file(fixture("record-v1.pem")).unwrap())
+    );
 }
 
 #[test]

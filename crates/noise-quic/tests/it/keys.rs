@@ -17,6 +17,14 @@ fn load(contents: impl AsRef<[u8]>) -> Result<String, String> {
 }
 
 #[test]
+fn the_stored_format_is_stable() {
+    let folder = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/fixtures");
+    let private = PrivateKey::load(format!("{folder}/alice.key")).unwrap();
+    let public = PublicKey::load(format!("{folder}/alice.pub")).unwrap();
+    assert_eq!(private.public_key(), public);
+}
+
+#[test]
 fn a_key_loads_however_it_was_saved() {
     for text in [
         "KEY",

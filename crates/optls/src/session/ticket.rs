@@ -26,7 +26,7 @@ impl TicketKeys {
             .first()
             .is_none_or(|(made, _)| now >= *made + LIFETIME)
         {
-            let key = aead::Key::new(Cipher::preferred(), &Secret::random(&*env.random));
+            let key = aead::Key::new(Cipher::ChaCha20Poly1305, &Secret::random(&*env.random));
             self.0.insert(0, (now, key));
         }
         let nonce = env.random_bytes();

@@ -33,6 +33,10 @@ fn keys_are_written_as_openssl_writes_them() {
         let text = fs::read_to_string(fixture(name)).unwrap().replace('\r', "");
         assert_eq!(*DhKey::load(fixture(name)).unwrap().to_pem(), text);
     }
+    assert_eq!(
+        &PublicKey::load(fixture("x25519.pub")).unwrap(),
+        DhKey::load(fixture("x25519.key")).unwrap().public()
+    );
     let sec1 = DhKey::load(fixture("p256-sec1.key")).unwrap();
     assert_eq!(
         sec1.public(),

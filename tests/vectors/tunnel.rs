@@ -1,0 +1,70 @@
+//! The datagrams of one call on a new MinimaLT tunnel.
+
+use std::net::SocketAddr;
+use std::task::Poll;
+use std::time::Instant;
+
+use firstflight_session::aead::Cipher;
+use firstflight_session::delivery::NodeId;
+use minimalt::proto::{ConnectionId, Endpoint};
+use minimalt::{Policy, Settings};
+
+use crate::sheet::Sheet;
+
+#[test]
+fn minimalt_tunnel() {
+    let (sheet, now) = (Sheet::default(), Instant::now());
+    let [here, there]: [SocketAddr; 2] =
+        ["192.0.2.1:1", "192.0.2.2:2"].map(|text| text.parse().unwrap());
+    sheet.case("keys");
+    let (service, user) = (sheet.identity("server", 1), sheet.identity("client", 2));
+    let settings = |side, seed| {
+        Settings::default()
+            .with_cipher(Cipher::Aes128Gcm)
+            .with_env(sheet.env(side, seed))
+    };
+    let serving = settings("server", 1)
+        .with_node_id(NodeId([7; 16]))
+        .with_advertised([there]);
+    let mut server = Endpoint::server(now, service, serving).unwrap();
+    assert!(server.listen("echo", Policy::known([user.id()])));
+    let record = server.record().unwrap().clone();
+    sheet.bytes("record", record.as_bytes());
+
+    let send =
+        |name, text: &str, from: (&mut Endpoint, ConnectionId, SocketAddr), to: &mut Endpoint| {
+            let (from, connection, address) = from;
+            sheet.bytes(format!("{name}_data"), text);
+            assert_eq!(
+                from.write(now, connection, text.as_bytes(), true),
+                Poll::Ready(Ok(text.len()))
+            );
+            let mut datagram = Vec::new();
+            from.poll_transmit(now, 1, &mut datagram).unwrap();
+            sheet.bytes(format!("{name}_datagram"), &datagram);
+            to.receive(now, address.into(), &mut datagram);
+            while let Some(job) = to.poll_job() {
+                to.finish_job(now, job.run());
+            }
+        };
+    let read = |endpoint: &mut Endpoint, connection| match endpoint.read(now, connection) {
+        Poll::Ready(Ok(Some(piece))) => piece.bytes,
+        other => panic!("{other:?}"),
+    };
+
+    sheet.case("a call to the service echo");
+    let mut client = Endpoint::client(now, settings("client", 2));
+    let tunnel = client.connect(now, &record.into());
+    let opened = client.open(now, tunnel, "echo", Some(&user)).unwrap();
+    send("client", "ping", (&mut client, opened, here), &mut server);
+    let accepted = server.accept("echo").unwrap();
+    assert_eq!(read(&mut server, accepted), "ping");
+    send(
+        "server",
+        "pong",
+        (&mut server, accepted, there),
+        &mut client,
+    );
+    assert_eq!(read(&mut client, opened), "pong");
+    sheet.pin("minimalt-tunnel");
+}
