@@ -7,7 +7,7 @@ use std::{convert::Infallible, net::SocketAddr, path::PathBuf, pin::pin, time::D
 
 use firstflight::{Record, Server};
 use tokio::{
-    sync::{Semaphore, watch},
+    sync::{Notify, Semaphore, watch},
     task::spawn_blocking,
     time::sleep,
 };
@@ -73,12 +73,19 @@ pub(crate) async fn run(args: Args) -> Result<(), Failure> {
         max_size: args.server.max_size,
     };
 
+    let listening = Notify::new();
+    let upkeep = async {
+        listening.notified().await;
+        tokio::select! {
+            never = args.server.authority.follow(&credential, &events) => never,
+            never = args.server.publishing.follow(&server, &events) => never,
+        }
+    };
     let mut serving = pin!(service.run(&server));
     let result = tokio::select! {
         () = &mut serving => unreachable!("it ends only after `shutdown`"),
-        Err(failure) = announce(&server, args.record_out, metrics, &events) => Err(failure),
-        never = args.server.authority.follow(&credential, &events) => match never {},
-        never = args.server.publishing.follow(&server, &events) => match never {},
+        Err(failure) = announce(&server, args.record_out, metrics, &events, &listening) => Err(failure),
+        never = upkeep => match never {},
         () = stop.requested() => Ok(()),
     };
     let leaving = async {
@@ -95,6 +102,7 @@ async fn announce(
     path: Option<PathBuf>,
     metrics: Option<SocketAddr>,
     events: &Events,
+    listening: &Notify,
 ) -> Result<Infallible, Failure> {
     let mut records = server.records();
     let has_record = records.borrow().is_some();
@@ -109,6 +117,7 @@ async fn announce(
             .emit("metrics", &[("address", address.to_string().into())])
             .await;
     }
+    listening.notify_one();
     if !has_record {
         server.record().await;
         save(&mut records, &path).await?;

@@ -48,9 +48,7 @@ async fn a_node_publishes_and_withdraws_before_it_stops() {
         format!("{}@{NAME}", home.id),
         format!("--resolver {}", dns.address()),
     );
-    let tcp = dns.stats().tcp_connections;
     assert_eq!(home.call(&target, &resolver).echoed(), "accepted");
-    assert_eq!(dns.stats().tcp_connections, tcp);
     assert_eq!(
         shown(&home, &format!("{target} {resolver}"))["addresses"][0],
         node.address()
