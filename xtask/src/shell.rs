@@ -25,6 +25,12 @@ pub(crate) fn cargo() -> Command {
     command
 }
 
+/// Builds the `firstflight` program.
+pub(crate) fn build_program() -> Result<()> {
+    // With an example beside it, cargo picks the features that `cargo test` does, and reuses that build.
+    run(cargo().args(["build", "--bin", "firstflight", "--example", "echo-server"]))
+}
+
 /// Runs `command` to its end, with its output on the terminal.
 pub(crate) fn run(command: &mut Command) -> Result<()> {
     let status = command

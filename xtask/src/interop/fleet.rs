@@ -56,7 +56,7 @@ struct Stream {
 type Runs = Arc<Mutex<HashMap<String, usize>>>;
 
 pub(super) fn run() -> Result<()> {
-    shell::run(shell::cargo().args(["build", "--package", "firstflight-cli"]))?;
+    shell::build_program()?;
     let dir = tempfile::Builder::new()
         .prefix("firstflight-fleet-")
         .tempdir()?

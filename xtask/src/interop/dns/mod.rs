@@ -74,6 +74,6 @@ fn check(dir: &Path, start: Start) -> Result<()> {
 
 fn scenarios() -> Command {
     let mut command = shell::cargo();
-    command.args(["test", "--package", "firstflight-dns", "--test", "interop"]);
+    command.args(["test", "--test", "interop"]);
     command
 }
