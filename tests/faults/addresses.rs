@@ -64,3 +64,22 @@ async fn a_name_with_one_dead_address_is_answered_once_within_a_second() {
         }
     }
 }
+
+#[tokio::test(start_paused = true)]
+async fn a_stale_record_with_a_higher_serial_fails_only_the_first_call() {
+    let rig = Rig::new();
+    let start = firstflight_testkit::TestClock::START;
+    rig.server_clock.set_wall(start + 600 * SECOND);
+    let gone = rig.echo(rig.stateless_server()).await;
+    let stale = Fixed(vec![rig.address], Some(gone.record.clone()));
+    gone.kill().await;
+    rig.server_clock.set_wall(start);
+    let _node = rig.echo(rig.stateless_server()).await;
+
+    let client = rig.client(Handshake::Bloom).resolver(stale);
+    let client = client.build().unwrap();
+    let target = format!("{}@stale.test:4433", rig.identity.id());
+    let target: Target = target.parse().unwrap();
+    client.call(&target, "first").await.unwrap_err();
+    assert_eq!(client.call(&target, "second").await.unwrap(), "second");
+}

@@ -24,6 +24,8 @@ pub(super) struct Memory {
     pub(super) record: Option<Record>,
     pub(super) keys: Option<Arc<RecordKeys>>,
     pub(super) round_trip: Option<Duration>,
+    /// The node of an earlier record, in whose place another has answered.
+    pub(super) departed: Option<Node>,
     tickets: VecDeque<Ticket>,
     /// The time in the node's last answer, and the monotonic time at which that came.
     server_time: Option<(UnixTime, Duration)>,

@@ -147,6 +147,10 @@ impl ClientConfig {
     /// Takes a record from any source. It is kept if it is from the trusted server, and is newer
     /// than the one in hand.
     pub fn learn(&self, record: Record) {
+        // Serials of different nodes do not compare, and a name service may repeat a stale record.
+        if lock(&self.memory).departed == Some(record.node()) {
+            return;
+        }
         let now = self.env.clock.wall();
         let is_newer = self
             .record()

@@ -175,6 +175,11 @@ impl ExpectAnswer {
         let config = &self.attempt.config;
         let mut memory = lock(&config.memory);
         memory.set_server_time(server.answer.time, &*config.env.clock);
+        let expected = memory.record.as_ref().map(Record::node);
+        if expected.is_some_and(|node| node != server.node) {
+            // The node that answered may have no record yet to put in its place.
+            (memory.departed, memory.keys) = (expected, None);
+        }
         if let Some(record) = &server.record {
             memory.set_record(record.clone());
         }
