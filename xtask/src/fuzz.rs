@@ -145,14 +145,14 @@ fn fuzz(mut program: Command, folder: &Path, target: &str, seconds: u32) -> Resu
     let log = fs::read(log)?;
     let log = String::from_utf8_lossy(&log);
     let lines: Vec<_> = log.lines().collect();
-    let last = |start| lines.iter().rposition(|line| line.starts_with(start));
+    let last = |mark| lines.iter().rposition(|line| line.contains(mark));
     println!("== {target}");
     if status.success() {
-        for at in ["#", "reached: "].into_iter().filter_map(last) {
+        for at in [" cov: ", "reached: "].into_iter().filter_map(last) {
             println!("{}", lines[at]);
         }
     } else {
-        println!("{}", lines[last("#").unwrap_or(0)..].join("\n"));
+        println!("{}", lines[last(" cov: ").unwrap_or(0)..].join("\n"));
     }
     Ok(status.success())
 }
