@@ -30,12 +30,15 @@ pub async fn pause(seconds: u64) {
     sleep(Duration::from_secs(seconds)).await;
 }
 
+/// A request's body, whether it was early, and whose it was.
+type Delivery = (Bytes, bool, Option<Id>);
+
 pub struct World {
     pub net: Network,
     pub clock: TestClock,
     pub identity: Identity,
     seed: AtomicU64,
-    log: Arc<Mutex<Vec<(Bytes, bool, Option<Id>)>>>,
+    log: Arc<Mutex<Vec<Delivery>>>,
 }
 
 /// A server that echoes.

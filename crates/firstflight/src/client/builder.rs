@@ -179,7 +179,7 @@ impl ClientBuilder {
     /// this client's roots and clock.
     #[cfg(feature = "dns")]
     pub fn dns(mut self, resolver: dns::Resolver) -> Self {
-        self.dns = Some(dns::Source::Chosen(resolver));
+        self.dns = Some(dns::Source::Chosen(Box::new(resolver)));
         self
     }
 

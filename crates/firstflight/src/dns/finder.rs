@@ -28,7 +28,7 @@ const MAX_STALE: Duration = Duration::from_secs(3600);
 /// Whom a client asks.
 pub(crate) enum Source {
     System,
-    Chosen(Resolver),
+    Chosen(Box<Resolver>),
 }
 
 pub(crate) struct Finder {
@@ -107,7 +107,7 @@ impl Finder {
         }
         let mut resolver = match &self.source {
             Source::System => Resolver::system()?,
-            Source::Chosen(resolver) => resolver.clone(),
+            Source::Chosen(resolver) => Resolver::clone(resolver),
         };
         if let Some(roots) = &self.roots {
             resolver = resolver.with_roots(roots.clone());

@@ -137,7 +137,7 @@ impl DhKey {
             Curve::P256 => Point::P256(p256::public_key(&secret)?),
         };
         Some(Self {
-            secret: secret,
+            secret,
             public: PublicKey(point),
         })
     }

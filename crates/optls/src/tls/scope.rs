@@ -62,7 +62,7 @@ impl Scope {
     /// Keeps the server's static secret for the master secret, if the scheme asks for that.
     pub(super) fn server_used(&mut self, scheme: Scheme, static_secret: Secret) {
         self.authentication.server = Some(scheme);
-        self.master_input = scheme.is_mixed().then(|| static_secret);
+        self.master_input = scheme.is_mixed().then_some(static_secret);
     }
 }
 
