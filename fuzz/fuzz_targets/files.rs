@@ -70,7 +70,7 @@ fn pem(input: &mut Input<'_>) {
         b"# key\nCQkJCQkJCQkJCQkJCQkJCQkJCQkJCQkJCQkJCQkJCQk=\n",
     ];
     let path = &FOLDER.join("file");
-    write(path, &edited_pem(input.pick(&samples), input));
+    write(path, &edited_pem(input.pick::<&[u8]>(&samples), input));
     parsed("identity", Identity::load(path));
     parsed("certificates", load_certificates(path));
     parsed("roots", Roots::load(path));

@@ -45,27 +45,28 @@ impl dyn Workers {
 
 /// Two rayon pools with a thread for each core, shared by the process and started on first use.
 ///
-/// On Linux the background pool runs at a lower scheduling priority.
+/// On Linux both yield to the threads that move packets, and the background pool yields to the other.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct ThreadPools;
 
-static FOREGROUND: LazyLock<ThreadPool> = LazyLock::new(|| pool("firstflight-kem", || {}));
-static BACKGROUND: LazyLock<ThreadPool> = LazyLock::new(|| pool("firstflight-key", lower_priority));
+static FOREGROUND: LazyLock<ThreadPool> = LazyLock::new(|| pool("firstflight-kem", 5));
+static BACKGROUND: LazyLock<ThreadPool> = LazyLock::new(|| pool("firstflight-key", 15));
 
-fn pool(name: &'static str, start: fn()) -> ThreadPool {
+fn pool(name: &'static str, niceness: i32) -> ThreadPool {
     ThreadPoolBuilder::new()
         .thread_name(move |_| name.to_owned())
-        .start_handler(move |_| start())
+        .start_handler(move |_| lower_priority(niceness))
         .panic_handler(|_| tracing::error!("a worker job panicked"))
         .build()
         .expect("the system cannot start a thread")
 }
 
-fn lower_priority() {
+#[cfg_attr(not(target_os = "linux"), allow(unused_variables))]
+fn lower_priority(niceness: i32) {
     // On Linux this reaches the calling thread alone. Elsewhere it would slow the whole process.
     #[cfg(target_os = "linux")]
-    if let Err(error) = rustix::process::nice(10) {
-        tracing::debug!(%error, "key generation runs at normal priority");
+    if let Err(error) = rustix::process::nice(niceness) {
+        tracing::debug!(%error, "the workers run at normal priority");
     }
 }
 

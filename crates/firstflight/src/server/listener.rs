@@ -75,6 +75,9 @@ impl Listener {
                 }
                 .instrument(span),
             );
+            // A burst then waits in quinn's queue, and not on the runtime ahead of established
+            // connections.
+            tokio::task::yield_now().await;
         }
     }
 
