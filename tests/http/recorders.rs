@@ -145,10 +145,10 @@ impl tracing::Subscriber for Logger {
 
 /// Secrets by their label and their connection's name.
 #[derive(Debug, Default)]
-pub(crate) struct Keys(pub(crate) Mutex<BTreeMap<KeyName, Vec<u8>>>);
+pub(crate) struct Keys(pub(crate) Mutex<BTreeMap<SecretName, Vec<u8>>>);
 
 /// A label and a client random.
-type KeyName = (String, Vec<u8>);
+type SecretName = (String, Vec<u8>);
 
 impl firstflight::KeyLog for Keys {
     fn log(&self, label: &str, name: &[u8], secret: &[u8]) {

@@ -15,7 +15,7 @@ pub struct Table<K, V> {
 }
 
 impl<K: Clone + Eq + Hash, V> Table<K, V> {
-    /// A table for at most `capacity` entries. It allocates as it fills.
+    /// A table for at most `capacity` entries. Its memory follows the number of entries.
     pub fn new(capacity: usize) -> Self {
         Self {
             entries: HashMap::new(),
@@ -51,6 +51,9 @@ impl<K: Clone + Eq + Hash, V> Table<K, V> {
     pub fn remove(&mut self, key: &K) -> Option<V> {
         let (age, value) = self.entries.remove(key)?;
         self.by_age.remove(&age);
+        if self.entries.capacity() > 1024 && self.len() < self.entries.capacity() / 8 {
+            self.entries.shrink_to_fit();
+        }
         Some(value)
     }
 

@@ -172,7 +172,8 @@ impl Settings {
     }
 
     /// For a server: keeps a node id across restarts, so that clients with old records can resend.
-    /// Only one process may have it at a time: take it from a locked
+    /// Only one server may have it at a time, even within one process: two that share it can each
+    /// run the same request. Take it from a locked
     /// [`StateDir`](firstflight_record::StateDir).
     pub fn with_node_id(mut self, node: NodeId) -> Self {
         self.node = Some(node);

@@ -9,7 +9,10 @@ use firstflight_record::Id;
 use tokio::{sync::Semaphore, task::JoinSet, time::timeout};
 
 use super::{Connection, Listener};
-use crate::{proto::CloseReason, tunnel::INITIAL_WINDOW};
+use crate::{
+    proto::CloseReason,
+    tunnel::{INITIAL_WINDOW, PIECE_COST},
+};
 
 /// The most calls in any state. Further ones wait in the service's backlog.
 const MAX_CALLS: usize = 1 << 16;
@@ -36,7 +39,7 @@ impl Listener {
     ///
     /// A handler's error or panic reaches its caller as [`Error::Failed`](crate::Error::Failed), and
     /// harms no other call. A caller that stalls for the settings' timeout is dropped. At most 1,024
-    /// calls run at a time, and at most 64 with requests over 64 KiB.
+    /// calls run at a time, and at most 64 with requests over about 32 KiB.
     pub async fn serve<F, R>(mut self, handler: impl Fn(Request) -> F + Send + Sync + 'static)
     where
         F: Future<Output = Result<R, BoxError>> + Send + 'static,
@@ -82,11 +85,15 @@ where
 {
     async fn answer(&self, mut connection: Connection) -> Result<(), BoxError> {
         let (receiver, mut large) = (connection.split().1, None);
+        let mut pieces = 0;
         let body = loop {
             if let Poll::Ready(message) = timeout(self.patience, receiver.recv_part()).await?? {
                 break message.ok_or("the caller sent no request")?;
             }
-            if large.is_none() && receiver.partial_len() >= INITIAL_WINDOW as usize {
+            // The permit comes before the reading that would widen the window.
+            pieces += 1;
+            let read = receiver.partial_len() as u64 + pieces * PIECE_COST;
+            if large.is_none() && read >= INITIAL_WINDOW / 2 {
                 large = Some(self.large.acquire().await?);
             }
         };

@@ -21,7 +21,7 @@ use crate::{Cause, Error, error::Violation, proto::Event, transport::Transport};
 /// What each side may send on a connection before it hears a `windowSize`.
 pub(crate) const INITIAL_WINDOW: u64 = 64 << 10;
 /// What a piece is charged beyond its length, so that empty ones are bounded too.
-const PIECE_COST: u64 = 64;
+pub(crate) const PIECE_COST: u64 = 64;
 
 /// A part of a message.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -280,7 +280,8 @@ impl Connections {
         connection.read += piece.bytes.len() as u64 + PIECE_COST;
         let window = cx.settings().receive_window as u64;
         let limit = connection.read + window;
-        let worthwhile = connection.read >= INITIAL_WINDOW / 4
+        // Not before three quarters, so that a reader can stop at half and keep the first window.
+        let worthwhile = connection.read >= INITIAL_WINDOW * 3 / 4
             && limit >= INITIAL_WINDOW + connection.granted + window / 4;
         if worthwhile && !connection.peer_finished && connection.error.is_none() {
             connection.granted = limit - INITIAL_WINDOW;

@@ -279,6 +279,10 @@ impl ClientTunnel {
     }
 
     pub(super) fn on_report(&mut self, cx: &mut Cx<'_>, Report { address, outcome }: Report) {
+        // A new offer would send what callers are about to be told was not delivered.
+        if self.caller.channel.has_ended() {
+            return;
+        }
         let Some(dial) = &mut self.dial else {
             // Only an authentic answer ends an open tunnel.
             if let Ok((record, Some(Verdict::Refused(_)))) = outcome {

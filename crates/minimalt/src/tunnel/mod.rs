@@ -27,7 +27,7 @@ use firstflight_session::Env;
 pub(crate) use self::{
     channel::Channel,
     client::{Answer, ClientTunnel},
-    connections::{Connections, INITIAL_WINDOW},
+    connections::{Connections, INITIAL_WINDOW, PIECE_COST},
     epoch::{Epoch, FirstPacket},
     packet::{Header, MIN_CLIENT_PACKET_LEN, MIN_FIRST_PACKET_LEN, Notice, Packet, Tid},
     puzzle::{MAX_PUZZLE_BITS, Puzzle, Puzzler, Solution},

@@ -166,6 +166,12 @@ impl Soak {
     async fn rest(&mut self, when: &str) -> Result<[Usage; 2]> {
         self.drain().await?;
         self.node.expire()?;
+        // The server drops its last 3 s of first flights, at most 4 MiB, when the next one comes.
+        let client = Client::new()?;
+        drop(open(client.clone(), self.target.clone()).await?);
+        client.close().await;
+        drop(client);
+        self.drain().await?;
         self.record(&format!("at rest {when}"))
     }
 

@@ -49,6 +49,8 @@ pub struct ServerConfig {
     early_data: bool,
     ratchet: Option<RatchetPolicy>,
     node: NodeId,
+    /// The caller chose `node`, and vouches that no other server has it.
+    is_node_kept: bool,
     key_limits: KeyLimits,
     env: Env,
     state: Arc<Mutex<State>>,
@@ -89,6 +91,7 @@ impl ServerConfig {
             early_data: false,
             ratchet: None,
             node: NodeId::generate(&*env.random),
+            is_node_kept: false,
             key_limits,
             env,
             state: Arc::new(Mutex::new(state)),
@@ -129,11 +132,12 @@ impl ServerConfig {
     }
 
     /// Keeps a node id across restarts, so that clients with old records can resend. Only one
-    /// process may have it at a time: take it from a locked
+    /// server may have it at a time, even within one process: two that share it can each run the
+    /// same request. Take it from a locked
     /// [`StateDir`](firstflight_record::StateDir).
     #[must_use]
     pub fn with_node_id(mut self, node: NodeId) -> Self {
-        self.node = node;
+        (self.node, self.is_node_kept) = (node, true);
         self.with_new_keys()
     }
 
@@ -159,6 +163,10 @@ impl ServerConfig {
     }
 
     fn with_new_keys(mut self) -> Self {
+        // A clone with keys of its own knows nothing of the original's offers, so it is another node.
+        if !self.is_node_kept {
+            self.node = NodeId::generate(&firstflight_session::SystemRandom);
+        }
         let state = State {
             host: self.state().host.clone(),
             keyring: Keyring::new(self.key_limits, self.env.clone()),
