@@ -56,7 +56,7 @@ fn target(input: &mut Input<'_>) {
         format!("{one}@example.net"),
         "example.net".into(),
     ];
-    round_trip::<Target>("target", &text(input.pick(&samples), input));
+    round_trip::<Target>("target", &text(input.pick::<&[u8]>(&samples), input));
 }
 
 fn lists(input: &mut Input<'_>) {
@@ -90,7 +90,7 @@ fn identity(input: &mut Input<'_>) {
         fixture!("firstflight-record", "p256.pem"),
         fixture!("firstflight-record", "public.pem"),
     ];
-    let file = edited_pem(input.pick(&samples), input);
+    let file = edited_pem(input.pick::<&[u8]>(&samples), input);
     if let Some(identity) = parsed("identity", Identity::parse(&file)) {
         assert_eq!(
             Identity::parse(identity.to_pem().as_bytes()).unwrap().id(),
@@ -125,7 +125,7 @@ fn tsig_key(input: &mut Input<'_>) {
     ];
     if let Some(key) = parsed(
         "TSIG key",
-        TsigKey::parse(&text(input.pick(&samples), input)),
+        TsigKey::parse(&text(input.pick::<&[u8]>(&samples), input)),
     ) {
         assert!(!key.name().is_empty());
     }
