@@ -56,7 +56,7 @@ fn target(input: &mut Input<'_>) {
         format!("{one}@example.net"),
         "example.net".into(),
     ];
-    round_trip::<Target>("target", &text(input.pick::<&[u8]>(&samples), input));
+    round_trip::<Target>("target", &text(input.pick::<String>(&samples), input));
 }
 
 fn lists(input: &mut Input<'_>) {
