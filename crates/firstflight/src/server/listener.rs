@@ -21,7 +21,10 @@ use crate::{
     telemetry,
 };
 
-/// From this many handshakes in progress on, a client must first prove its address with a Retry.
+/// From this many handshakes in progress on, the listener lets other tasks run after each new one.
+/// A burst then waits in quinn's queue, and not on the runtime ahead of established connections.
+const YIELD_ABOVE: usize = 64;
+/// From this many on, a client must first prove its address with a Retry.
 const RETRY_ABOVE: usize = 512;
 /// From this many on, new clients are refused.
 const MAX_HANDSHAKES: usize = 4096;
@@ -75,9 +78,9 @@ impl Listener {
                 }
                 .instrument(span),
             );
-            // A burst then waits in quinn's queue, and not on the runtime ahead of established
-            // connections.
-            tokio::task::yield_now().await;
+            if handshakes.len() >= YIELD_ABOVE {
+                tokio::task::yield_now().await;
+            }
         }
     }
 
