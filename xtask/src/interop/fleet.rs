@@ -241,7 +241,10 @@ fn judge(outcomes: &[Outcome], runs: &HashMap<String, usize>) -> Result<()> {
         let (number, code, runs) = (outcome.number, outcome.code, runs(outcome));
         let is_right = match (code, is_idempotent(number)) {
             // A repeat is what the caller allowed, and only when the first node did not answer.
-            (Some(0), true) => runs == 1 || (runs > 1 && !outcome.is_early),
+            // It is resent, or, if the node died while it ran, early on a new connection.
+            (Some(0), true) => {
+                runs == 1 || (runs > 1 && !(outcome.is_early && outcome.ended_before_kill))
+            }
             (Some(0), false) => runs == 1,
             (Some(3), false) => runs == 0 && !outcome.ended_before_kill,
             (Some(4), false) => runs <= 1 && !outcome.ended_before_kill,
