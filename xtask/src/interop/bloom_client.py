@@ -1,20 +1,22 @@
-"""A bloom-quic client that shares no code with the crates, from docs/bloom-quic.md.
+"""A bloom-quic client, from docs/bloom-quic.md.
 
-It verifies a record, and makes two connections: a first contact, and one with the ticket from that.
-Each carries a call in its first datagram, whose reply is read before anything else is sent, and a
-second call after the handshake. It prints the four replies.
+It makes a first contact from a record, and then a connection from that one's ticket. On each it
+prints the replies to two calls: one in early data, and one after the handshake.
 """
 
 import argparse
 import hmac
+import os
 import time
+from collections.abc import Callable
 from dataclasses import dataclass
 
-from bloom_kem import PublicKey
-from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
-from cryptography.hazmat.primitives.asymmetric.x25519 import X25519PrivateKey, X25519PublicKey
-from service_record import Record, in_context, read_chain, verify
+import bloom_kem
+from cryptography.hazmat.primitives.asymmetric import ed25519, x25519
+from service_record import Chain, Record, sign, verify
 from small_quic import (
+    AES,
+    CHACHA,
     EARLY,
     HANDSHAKE,
     INITIAL,
@@ -28,12 +30,14 @@ from small_quic import (
     option,
     require,
     stream_frame,
+    varint,
     vector,
 )
 
 VERSION = bytes.fromhex("46464201")
-ALPN = b"firstflight/1"
+CALLS = b"firstflight/1"
 KEM_OFFER, TICKET_OFFER = b"\1", b"\2"
+ACCEPTED = REPLIED = b"\0"
 
 
 def transcript(*messages: bytes) -> bytes:
@@ -44,112 +48,160 @@ def finished(secret: bytes, *messages: bytes) -> bytes:
     return hmac.digest(expand(secret, "bloom finished"), transcript(*messages), "sha256")
 
 
-def agree(ours: X25519PrivateKey, theirs: bytes) -> bytes:
-    return ours.exchange(X25519PublicKey.from_public_bytes(theirs))
+class Section:
+    """The handshake's part of a record."""
+
+    def __init__(self, record: Record) -> None:
+        data = record.sections.get(int.from_bytes(VERSION, "big"), b"")
+        require(bool(data), "the record has no section for bloom-quic")
+        reader = Reader(data)
+        self.key_id = labelled_hash("bloom-quic key id", data)[:16]
+        self.kem = bloom_kem.PublicKey(reader.vector())
+        self.share = reader.take(32)
+        reader.take(1184 if reader.flag() else 0)
+        require(not reader.rest, "bytes follow the section")
 
 
-def show(reply: bytes) -> None:
-    require(reply[:1] == b"\0", f"the call failed: {reply!r}")
-    print(reply[1:].decode())
-
-
-@dataclass
+@dataclass(frozen=True)
 class Ticket:
     name: bytes
     secret: bytes
 
 
+@dataclass(frozen=True)
 class Client:
-    def __init__(self, record: Record, cipher: int, identity: Ed25519PrivateKey | None) -> None:
-        require(ALPN in record.alpns, "the server takes no calls")
-        self.record, self.cipher, self.identity = record, cipher, identity
-        self.key_id = labelled_hash("bloom-quic key id", record.sections[VERSION])[:16]
-        section = Reader(record.sections[VERSION])
-        self.kem, self.semi_static = PublicKey.read(section.vector()), section.take(32)
+    record: Record
+    section: Section
+    cipher: int
+    identity: ed25519.Ed25519PrivateKey | None
+    now: int
+    alpn: bytes = CALLS
+    random: Callable[[int], bytes] = os.urandom
 
-    def hello(self, quic: Quic, x: X25519PrivateKey, ticket: Ticket | None) -> tuple[bytes, bytes]:
-        """The Hello, and the secret `early`."""
-        hello = bytes([self.cipher]) + x.public_key().public_bytes_raw() + option(None)
-        hello += vector(quic.parameters()) + b"\1" + vector(ALPN)
-        hello += option(self.key_id) + vector(b"")
+
+class Handshake:
+    """One handshake whose offer must be accepted. It does no I/O."""
+
+    def __init__(self, client: Client, parameters: bytes, ticket: Ticket | None) -> None:
+        self.client = client
+        record, section = client.record, client.section
+        self.x = x25519.X25519PrivateKey.from_private_bytes(client.random(32))
+        hello = bytes([client.cipher]) + self.x.public_key().public_bytes_raw() + option(None)
+        hello += vector(parameters) + varint(1) + vector(client.alpn)
+        hello += option(section.key_id) + vector(b"")
         if ticket:
-            hello, material = hello + TICKET_OFFER + ticket.name, ticket.secret
+            hello += TICKET_OFFER + ticket.name
+            material = ticket.secret
         else:
-            hello += KEM_OFFER + self.key_id + option(None)
-            ciphertext, key = self.kem.encapsulate(hello)
-            hello, material = hello + ciphertext, key + agree(x, self.semi_static)
-        server, node = self.record.identity, self.record.node
-        binding = labelled_hash("bloom-quic offer", VERSION, server, node, hello)
-        early = extract(binding, material)
+            hello += KEM_OFFER + section.key_id + option(None)
+            ciphertext, key = section.kem.encapsulate(hello, client.random)
+            hello += ciphertext
+            material = key + self.exchange(section.share)
 
+        server = record.chain.identity
+        binding = labelled_hash("bloom-quic offer", VERSION, server, record.node_id, hello)
+        self.early = extract(binding, material)
         proof = None
-        if self.identity and not ticket:
-            proof = self.identity.public_key().public_bytes_raw()
-            proof += self.identity.sign(in_context("bloom-quic client offer", binding))
-        keys = Keys(self.cipher, expand(early, "bloom sealed"))
-        part = int(time.time()).to_bytes(8, "big") + option(proof)
-        return hello + vector(keys.aead.encrypt(keys.nonce(0), part, b"")), early
+        if client.identity and not ticket:
+            proof = client.identity.public_key().public_bytes_raw()
+            proof += sign(client.identity, "bloom-quic client offer", binding)
+        keys = Keys(client.cipher, expand(self.early, "bloom sealed"))
+        sealed = client.now.to_bytes(8, "big") + option(proof)
+        self.hello = hello + vector(keys.aead.encrypt(keys.nonce(0), sealed, b""))
+        self.early_secret = expand(self.early, "bloom c early", transcript(self.hello))
 
-    def check_answer(self, secret: bytes, hello: bytes, reply: bytes, answer: bytes) -> bytes:
-        """Requires an accepted offer at the record's node, and returns the ticket's name."""
-        require(answer[-32:] == finished(secret, hello, reply, answer[:-32]), "the MAC is wrong")
-        fields = Reader(answer[:-96])
-        require(fields.take(2) == option(b"\0"), "the verdict is not `accepted`")
-        _parameters = fields.vector()
-        require(fields.take(1) + fields.vector() == b"\1" + ALPN, "the ALPN is another")
-        key, _ = read_chain(fields, self.record.identity)
-        signed = transcript(hello, reply, answer[:-96])
-        verify(key, "bloom-quic server handshake", signed, answer[-96:-32])
-        is_same = (key, fields.take(16)) == (self.record.signing_key, self.record.node)
-        require(is_same, "another node answered")
-        _time = fields.integer(8)
-        if fields.flag():
-            Record.verify(fields.vector(), self.record.identity)
-        require(fields.flag(), "no ticket came")
-        name, _lifetime = fields.take(16), fields.varint()
-        require(not fields.rest, "the Answer is too long")
-        return name
+    def exchange(self, share: bytes) -> bytes:
+        """`cryptography` refuses a result of zero."""
+        return self.x.exchange(x25519.X25519PublicKey.from_public_bytes(share))
 
-    def connect(self, ticket: Ticket | None) -> Ticket:
-        quic, x = Quic(VERSION, self.record.ports[0]), X25519PrivateKey.generate()
-        hello, early = self.hello(quic, x, ticket)
-        keys = Keys(self.cipher, expand(early, "bloom c early", transcript(hello)))
-        quic.send_hello(hello, quic.long_packet(EARLY, keys, stream_frame(0, b"first")))
+    def read_reply(self, reply: bytes) -> None:
+        reader = Reader(reply)
+        share = reader.take(32)
+        require(not reader.flag(), "the reply has an ML-KEM ciphertext")
+        require(reader.flag(), "the offer was not accepted")
+        require(not reader.rest, "bytes follow the reply")
+        self.reply = reply
+        handshake = extract(expand(self.early, "bloom derived"), self.exchange(share))
+        self.client_secret = expand(handshake, "bloom c hs", transcript(self.hello, reply))
+        self.server_secret = expand(handshake, "bloom s hs", transcript(self.hello, reply))
+        self.master = expand(handshake, "bloom master")
 
-        reply = quic.receive_message(INITIAL, quic.server_initial)
-        require(reply[32:] == option(None) + b"\1", "the offer was not accepted")
-        handshake = extract(expand(early, "bloom derived"), agree(x, reply[:32]))
-        c_hs, s_hs = (
-            expand(handshake, label, transcript(hello, reply))
-            for label in ("bloom c hs", "bloom s hs")
-        )
-        answer = quic.receive_message(HANDSHAKE, Keys(self.cipher, s_hs))
-        name = self.check_answer(s_hs, hello, reply, answer)
-        c_ap, s_ap, resumption = (
-            expand(expand(handshake, "bloom master"), label, transcript(hello, reply, answer))
-            for label in ("bloom c ap", "bloom s ap", "bloom ticket")
-        )
-        ratchet = Ratchet(self.cipher, c_ap, s_ap)
-        show(quic.receive_reply(ratchet, 0))
+    def read_answer(self, answer: bytes) -> Ticket:
+        record, before = self.client.record, (self.hello, self.reply)
+        mac = finished(self.server_secret, *before, answer[:-32])
+        require(hmac.compare_digest(mac, answer[-32:]), "the answer's MAC is wrong")
+        body, signature = answer[:-96], answer[-96:-32]
+        reader = Reader(body)
+        require(reader.flag() and reader.take(1) == ACCEPTED, "the verdict is not the reply's")
+        reader.vector()
+        require(reader.take(1) == b"\1" and reader.vector() == self.client.alpn, "wrong ALPN")
+        chain = Chain.read(reader)
+        chain.check(record.chain.identity, self.client.now)
+        signed = transcript(*before, body)
+        verify(chain.signing_key, "bloom-quic server handshake", signed, signature)
+        node = (chain.signing_key, reader.take(16))
+        require(node == (record.chain.signing_key, record.node_id), "another node answered")
+        require(abs(reader.integer(8) - self.client.now) <= 60, "the server's time is wrong")
+        if reader.flag():
+            Record.verified(reader.vector(), record.chain.identity, self.client.now)
+        require(reader.flag(), "no ticket came")
+        name, lifetime = reader.take(16), reader.varint()
+        require(lifetime > 0, "the ticket has expired")
+        require(not reader.rest, "bytes follow the answer")
+        self.answer = answer
+        return Ticket(name, self.secret("bloom ticket"))
 
-        finish = option(None)
-        finish += finished(c_hs, hello, reply, answer, finish)
-        quic.send_last_message(Keys(self.cipher, c_hs), finish)
-        show(quic.request(ratchet, 4, b"second"))
-        return Ticket(name, resumption)
+    def secret(self, label: str) -> bytes:
+        return expand(self.master, label, transcript(self.hello, self.reply, self.answer))
+
+    def finish(self) -> bytes:
+        body = option(None)
+        return body + finished(self.client_secret, self.hello, self.reply, self.answer, body)
+
+
+def body_of(reply: bytes) -> str:
+    require(reply[:1] == REPLIED, f"the call failed: {reply!r}")
+    return reply[1:].decode()
+
+
+def connect(client: Client, ticket: Ticket | None) -> Ticket:
+    cipher, quic = client.cipher, Quic(VERSION, client.record.ports[0])
+    handshake = Handshake(client, quic.parameters(), ticket)
+    early = quic.long_packet(EARLY, Keys(cipher, handshake.early_secret), stream_frame(0, b"first"))
+    quic.send_hello(handshake.hello, early)
+
+    handshake.read_reply(quic.receive_message(INITIAL, quic.server_initial))
+    answer = quic.receive_message(HANDSHAKE, Keys(cipher, handshake.server_secret))
+    ticket = handshake.read_answer(answer)
+    ratchet = Ratchet(cipher, handshake.secret("bloom c ap"), handshake.secret("bloom s ap"))
+    # Only one datagram has left, so this reply takes one round trip.
+    print(body_of(quic.receive_reply(ratchet, 0)))
+
+    quic.send_last_message(Keys(cipher, handshake.client_secret), handshake.finish())
+    ratchet.offer = x25519.X25519PrivateKey.generate()
+    second = quic.request(ratchet, 4, b"second")
+    require(len(ratchet.epochs) == 2, "the ratchet did not step")
+    require(quic.request(ratchet, 8, b"second") == second, "the next epoch has another reply")
+    print(body_of(second))
+    return ticket
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--id", type=bytes.fromhex, required=True)
-    parser.add_argument("--record", type=bytes.fromhex, required=True)
-    parser.add_argument("--cipher", type=int, required=True)
-    parser.add_argument("--seed", type=bytes.fromhex, help="of the client's identity")
-    args = parser.parse_args()
+    parser.add_argument("--id", type=bytes.fromhex, required=True, help="the server's, in hex")
+    parser.add_argument("--record", type=bytes.fromhex, required=True, help="in hex")
+    parser.add_argument("--cipher", type=int, choices=(AES, CHACHA), default=AES)
+    parser.add_argument("--seed", type=bytes.fromhex, help="the client's private key, in hex")
+    arguments = parser.parse_args()
 
-    identity = Ed25519PrivateKey.from_private_bytes(args.seed) if args.seed else None
-    client = Client(Record.verify(args.record, args.id), args.cipher, identity)
-    client.connect(client.connect(None))
+    now, seed = int(time.time()), arguments.seed
+    record = Record.verified(arguments.record, arguments.id, now)
+    require(bool(record.ports), "the record has no address")
+    require(CALLS in record.alpns, "the server takes no calls")
+    require(record.limits[8] > 0, "the record allows no early stream")
+    identity = ed25519.Ed25519PrivateKey.from_private_bytes(seed) if seed else None
+    client = Client(record, Section(record), arguments.cipher, identity, now)
+    connect(client, connect(client, None))
 
 
 if __name__ == "__main__":

@@ -1,65 +1,96 @@
-"""Reads and verifies chains and service records, from docs/records.md."""
+"""Signatures, chains and service records, from docs/records.md."""
 
-import time
 from dataclasses import dataclass
 
 from cryptography.exceptions import InvalidSignature
-from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PublicKey
+from cryptography.hazmat.primitives.asymmetric import ed25519
 from small_quic import Reader, require
 
+FORMAT = 1
+FIELD = 2**255 - 19
+ORDER_8_Y = 0x05FC536D880238B13933C6D305ACDFD5F098EFF289F4C345B027B2C28F95E826
+SMALL_ORDER_Y = (0, 1, FIELD - 1, ORDER_8_Y, FIELD - ORDER_8_Y)
 
-def in_context(context: str, message: bytes) -> bytes:
-    """The bytes that a signature under `context` covers."""
+
+def signed_bytes(context: str, message: bytes) -> bytes:
     return b"firstflight\1" + len(context).to_bytes(8, "big") + context.encode() + message
 
 
+def sign(key: ed25519.Ed25519PrivateKey, context: str, message: bytes) -> bytes:
+    return key.sign(signed_bytes(context, message))
+
+
 def verify(key: bytes, context: str, message: bytes, signature: bytes) -> None:
+    failure = f"the signature of the {context} is wrong"
+    # OpenSSL's check is not the strict one: it takes a key or an R of small order.
+    for point in (key, signature[:32]):
+        y = int.from_bytes(point, "little") % 2**255
+        require(y < FIELD and y not in SMALL_ORDER_Y, failure)
+    public = ed25519.Ed25519PublicKey.from_public_bytes(key)
     try:
-        Ed25519PublicKey.from_public_bytes(key).verify(signature, in_context(context, message))
+        public.verify(signature, signed_bytes(context, message))
     except InvalidSignature:
-        raise SystemExit(f"the signature of the {context} is wrong") from None
+        raise SystemExit(failure) from None
 
 
 def read_period(reader: Reader) -> range:
-    period = range(reader.integer(8), reader.integer(8))
-    require(int(time.time()) in period, "a period has not begun, or is over")
-    return period
+    return range(reader.integer(8), reader.integer(8))
 
 
-def read_chain(reader: Reader, trusted: bytes) -> tuple[bytes, range | None]:
-    """The key that signs for `trusted`, and for how long if it is a node's."""
-    if not reader.flag():
-        require(reader.take(32) == trusted, "the chain is another identity's")
-        return trusted, None
-    signed = reader.take(81)
-    verify(trusted, "delegation", signed, reader.take(64))
-    fields = Reader(signed)
-    require(fields.take(33) == b"\1" + trusted, "the delegation is another identity's")
-    return fields.take(32), read_period(fields)
-
-
-@dataclass
-class Record:
+@dataclass(frozen=True)
+class Chain:
     identity: bytes
     signing_key: bytes
-    node: bytes
-    ports: list[int]
-    alpns: list[bytes]
-    sections: dict[bytes, bytes]
+    period: range
 
     @staticmethod
-    def verify(encoded: bytes, trusted: bytes) -> "Record":
-        reader = Reader(encoded[:-64])
-        require(reader.integer(1) == 1, "the record has another format")
-        key, delegated = read_chain(reader, trusted)
-        verify(key, "service record", encoded[:-64], encoded[-64:])
-        node, _serial, period = reader.take(16), reader.integer(8), read_period(reader)
-        is_within = delegated is None or (period[0] in delegated and period[-1] in delegated)
-        require(is_within, "the record outlasts its delegation")
+    def read(reader: Reader) -> "Chain":
+        if not reader.flag():
+            identity = reader.take(32)
+            return Chain(identity, identity, range(2**64))
+        body, signature = reader.take(81), reader.take(64)
+        fields = Reader(body)
+        require(fields.integer(1) == FORMAT, "the delegation has an unknown format")
+        chain = Chain(fields.take(32), fields.take(32), read_period(fields))
+        verify(chain.identity, "delegation", body, signature)
+        return chain
+
+    def check(self, trusted: bytes, now: int) -> None:
+        require(self.identity == trusted, "the chain is from another identity")
+        require(now in self.period, "the delegation is not valid now")
+
+
+@dataclass(frozen=True)
+class Record:
+    chain: Chain
+    node_id: bytes
+    ports: list[int]
+    alpns: list[bytes]
+    limits: dict[int, int]
+    sections: dict[int, bytes]
+
+    @staticmethod
+    def verified(data: bytes, trusted: bytes, now: int) -> "Record":
+        body, signature = data[:-64], data[-64:]
+        reader = Reader(body)
+        require(reader.integer(1) == FORMAT, "the record has an unknown format")
+        chain = Chain.read(reader)
+        chain.check(trusted, now)
+        verify(chain.signing_key, "service record", body, signature)
+
+        node_id, _serial, period = reader.take(16), reader.integer(8), read_period(reader)
+        require(now in period, "the record is not valid now")
+        require(
+            chain.period.start <= period.start and period.stop <= chain.period.stop,
+            "the record outlasts its delegation",
+        )
         addresses = [(reader.vector(), reader.integer(2)) for _ in range(reader.varint())]
+        require(all(len(ip) in (4, 16) for ip, _ in addresses), "an address has a wrong length")
         alpns = [reader.vector() for _ in range(reader.varint())]
-        _limits = [reader.varint() for _ in range(7)]
-        sections = {reader.take(4): reader.vector() for _ in range(reader.varint())}
+        limits = {parameter: reader.varint() for parameter in (4, 5, 6, 7, 8, 9, 0x20)}
+        sections = [(reader.integer(4), reader.vector()) for _ in range(reader.varint())]
+        versions = [version for version, _ in sections]
+        require(versions == sorted(set(versions)), "the record's sections are out of order")
         _certificates = [reader.vector() for _ in range(reader.varint())]
-        require(not reader.rest, "the record is too long")
-        return Record(trusted, key, node, [port for _, port in addresses], alpns, sections)
+        require(not reader.rest, "bytes follow the record")
+        return Record(chain, node_id, [p for _, p in addresses], alpns, limits, dict(sections))
