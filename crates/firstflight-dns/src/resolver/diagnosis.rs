@@ -29,7 +29,7 @@ impl Diagnosis {
         }
 
         let nodes = found.records.iter().filter(|r| !Found::locates(r)).count();
-        if nodes > 0 && found.nodes > 1 {
+        if nodes > 0 && found.nodes() > 1 {
             found.problems.push(Problem::Unlocated { nodes });
         }
 
@@ -70,13 +70,8 @@ impl Diagnosis {
 
 impl fmt::Display for Diagnosis {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let Found {
-            addresses,
-            records,
-            nodes,
-            ..
-        } = &self.0;
-        let (addresses, records) = (addresses.len(), records.len());
+        let (addresses, records) = (self.0.addresses.len(), self.0.records.len());
+        let nodes = self.0.nodes();
         write!(
             f,
             "addresses: {addresses}, nodes listed: {nodes}, good records: {records}"

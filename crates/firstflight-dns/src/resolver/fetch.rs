@@ -24,6 +24,7 @@ pub(super) struct Stub {
     udp: TokioResolver,
     /// May fall back to TCP.
     any: TokioResolver,
+    has_search_list: bool,
 }
 
 /// Something that DNS said, and until when it holds. An absence has no such time.
@@ -56,6 +57,7 @@ impl Stub {
             (server.connections).retain(|c| matches!(c.protocol, ProtocolConfig::Udp));
         }
         Ok(Self {
+            has_search_list: config.domain().is_some() || !config.search().is_empty(),
             udp: build(udp)?,
             any: build(config)?,
         })
@@ -73,7 +75,16 @@ impl Stub {
         allow_tcp: bool,
     ) -> Result<Answer<Addresses>, Problem> {
         let resolver = if allow_tcp { &self.any } else { &self.udp };
-        let Answer { value, until } = ask(resolver, host, kind).await?;
+        let mut answer = ask(resolver, host, kind).await?;
+        // hickory reports only the last name that it tried, which would hide a failure of this one.
+        if answer.value.is_empty()
+            && self.has_search_list
+            && !host.ends_with('.')
+            && host.contains('.')
+        {
+            answer = ask(resolver, &format!("{host}."), kind).await?;
+        }
+        let Answer { value, until } = answer;
         let aliased = value.iter().any(|r| matches!(r.data, RData::CNAME(_)));
         let mut addresses = value
             .iter()

@@ -24,6 +24,7 @@ pub struct Found {
     pub(super) picked: usize,
     /// From genuine records that are not valid now. A client with a wrong clock still needs the port.
     pub(super) stale: Vec<SocketAddr>,
+    /// How many the index lists. It is zero if the index was not read.
     pub(super) nodes: usize,
     pub(super) problems: Vec<Problem>,
     pub(super) until: Option<Instant>,
@@ -137,7 +138,7 @@ impl Found {
 
     /// How many nodes DNS lists. Some may be dead.
     pub fn nodes(&self) -> usize {
-        self.nodes
+        self.nodes.max(self.records.len())
     }
 
     /// What went wrong on the way, though the lookup succeeded.

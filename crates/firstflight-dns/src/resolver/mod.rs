@@ -47,17 +47,9 @@ impl Resolver {
 
     /// Uses these resolvers and nothing else.
     pub fn new(servers: impl IntoIterator<Item = SocketAddr>) -> Result<Self, LookupError> {
-        let servers = servers.into_iter().map(|server| {
-            let mut connections = vec![ConnectionConfig::udp(), ConnectionConfig::tcp()];
-            connections.iter_mut().for_each(|c| c.port = server.port());
-            NameServerConfig::new(server.ip(), true, connections)
-        });
         let mut options = ResolverOpts::default();
         options.use_hosts_file = ResolveHosts::Never;
-        Self::from_config(
-            ResolverConfig::from_name_servers(servers.collect()),
-            options,
-        )
+        Self::from_config(config_of(servers), options)
     }
 
     fn from_config(config: ResolverConfig, options: ResolverOpts) -> Result<Self, LookupError> {
@@ -130,5 +122,33 @@ impl Resolver {
     /// Forgets every cached answer, as after a change of network.
     pub fn clear_cache(&self) {
         self.stub.clear_cache();
+    }
+}
+
+fn config_of(servers: impl IntoIterator<Item = SocketAddr>) -> ResolverConfig {
+    let servers = servers.into_iter().map(|server| {
+        let mut connections = vec![ConnectionConfig::udp(), ConnectionConfig::tcp()];
+        connections.iter_mut().for_each(|c| c.port = server.port());
+        NameServerConfig::new(server.ip(), true, connections)
+    });
+    ResolverConfig::from_name_servers(servers.collect())
+}
+
+#[cfg(all(test, feature = "mock"))]
+mod tests {
+    use super::*;
+    use crate::mock::MockServer;
+
+    #[tokio::test]
+    async fn a_search_domain_does_not_hide_a_truncated_answer() {
+        let server = MockServer::start("example.test").await.unwrap();
+        for host in 0..200 {
+            server.add_address("api.example.test", [10, 0, 0, host].into());
+        }
+        let mut config = config_of([server.address()]);
+        config.add_search("example.test.".parse().unwrap());
+        let resolver = Resolver::from_config(config, ResolverOpts::default()).unwrap();
+        let found = resolver.lookup(&"api.example.test".parse().unwrap()).await;
+        assert_eq!(found.unwrap().addresses().len(), 64);
     }
 }

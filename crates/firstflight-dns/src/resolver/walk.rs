@@ -297,7 +297,6 @@ impl Walk<'_> {
                 found.picked = found.records.len();
             }
         }
-        found.nodes = found.nodes.max(found.records.len());
 
         // The families alternate, IPv6 first (RFC 8305, section 4).
         let (six, four): (Vec<_>, Vec<_>) = ips.into_iter().partition(IpAddr::is_ipv6);

@@ -73,7 +73,8 @@ impl TsigKey {
         );
         let covered = tsig::message_tbs(&request, &unsigned, &self.name).map_err(other)?;
         // hickory drops the records that do not fit a message, and half an update must not be sent.
-        if covered.len() > 60_000 {
+        let is_truncated = covered.get(2).is_some_and(|flags| flags & 2 != 0);
+        if is_truncated || covered.len() > 60_000 {
             return Err(other(
                 "the update is too large, since its names hold too many other values",
             ));

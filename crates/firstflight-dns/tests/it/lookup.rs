@@ -380,3 +380,17 @@ async fn a_result_is_good_for_no_longer_than_its_ttl() {
     publisher.publish(&record(1, 1)).await.unwrap();
     assert!((1..=40).contains(&lookup(&server).await.valid_for().as_secs()));
 }
+
+#[tokio::test]
+async fn without_the_index_a_record_that_names_no_address_goes_with_none() {
+    let server = server().await;
+    publish(
+        &server,
+        &[at(1, 1, &["0.0.0.0:4433"]), at(2, 2, &["0.0.0.0:4433"])],
+    )
+    .await;
+    server.set_txt(&format!("_ff.{API}"), txt_set("unrelated"));
+    let found = lookup(&server).await;
+    assert_eq!(found.records().len(), 1);
+    assert_eq!(tried(&found), [("127.0.0.1:4433".to_owned(), None)]);
+}
