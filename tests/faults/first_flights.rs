@@ -181,3 +181,36 @@ async fn a_ticket_is_not_offered_once_a_record_says_that_its_node_is_gone() {
     sleep(30 * SECOND).await;
     assert_eq!(rig.call_once(&client, 10).await, EarlyStatus::Accepted);
 }
+
+/// The gate has given up on this hello, so quinn hands the connection over with half of it.
+#[tokio::test(start_paused = true)]
+async fn early_data_behind_a_hello_that_ends_late_is_still_seen_as_accepted() {
+    let rig = Rig::new();
+    let node = rig.listen(rig.server().post_quantum(true)).await;
+    let client = rig.client(Handshake::Bloom).post_quantum(true);
+    let (client, target) = (client.build().unwrap(), rig.target());
+    let for_a_ticket = client.connect(&target).await.unwrap();
+    drop((node.server.accept().await, for_a_ticket));
+    sleep(SECOND).await;
+
+    let (net, mut sent) = (rig.net.clone(), 0);
+    rig.net.set_filter(move |datagram| {
+        sent += 1;
+        if sent == 1 {
+            net.inject(datagram.clone());
+        }
+        match sent {
+            1 => Verdict::Delay(6 * ROUND_TRIP),
+            2 => Verdict::Delay(6 * ROUND_TRIP + ROUND_TRIP / 10),
+            _ => Verdict::Pass,
+        }
+    });
+    let connection = client.connect(&target).await.unwrap();
+    let (ours, theirs) = tokio::join!(connection.established(), node.server.accept());
+    let theirs = theirs.unwrap().established().await;
+    assert_eq!(
+        [ours, theirs].map(Result::unwrap),
+        [EarlyStatus::Accepted; 2]
+    );
+    rig.net.clear_filter();
+}

@@ -14,6 +14,7 @@ mod plug;
 mod rig;
 mod secrets;
 mod slow_clients;
+mod tls;
 
 use std::sync::{Mutex, MutexGuard};
 

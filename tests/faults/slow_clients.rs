@@ -2,7 +2,7 @@
 
 use std::future::ready;
 
-use firstflight::{Bytes, Cause, Client, Connection, Error, Handshake, RecvStream, quinn};
+use firstflight::{Bytes, Cause, Client, Connection, Error, Handshake, RecvStream};
 use tokio::{io::AsyncWriteExt, runtime::Handle, time::sleep};
 
 use crate::{
@@ -16,11 +16,9 @@ fn tasks() -> usize {
 
 /// A client that takes only the first bytes of each reply unless it reads.
 fn narrow_client(rig: &Rig) -> Client {
-    let mut transport = quinn::TransportConfig::default();
-    transport
-        .stream_receive_window(1000u32.into())
-        .keep_alive_interval(Some(5 * SECOND));
-    let client = rig.client(Handshake::Bloom).transport(transport);
+    let client = rig.client(Handshake::Bloom).transport(|transport| {
+        transport.stream_receive_window(1000u32.into());
+    });
     client.build().unwrap()
 }
 
@@ -181,4 +179,91 @@ async fn a_connection_that_waits_for_ever_to_be_authorised_is_turned_away() {
             "{handshake}: {result:?}"
         );
     }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_busy_client_cannot_park_streams_and_datagrams_that_nobody_reads() {
+    let rig = Rig::new();
+    let _node = rig.echo(rig.server()).await;
+    let connection = narrow_client(&rig).connect(&rig.target()).await.unwrap();
+    let (meter, mut parked) = (Meter::start(), connection.open_uni().await.unwrap());
+    parked.write_all(&noise(1_000_000)).await.unwrap();
+    for _ in 0..1000 {
+        connection.send_datagram(noise(1000)).unwrap();
+    }
+    for _ in 0..25 {
+        let mut reply = ask_and_ignore(&connection, b"").await;
+        reply.read_all(1).await.unwrap();
+        sleep(SECOND).await;
+    }
+    meter.assert_now_under(700_000);
+    parked.write_all(b".").await.unwrap_err();
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_handler_that_asks_in_time_gets_every_stream_in_order() {
+    let rig = Rig::new();
+    let mut node = rig.listen(rig.server()).await;
+    let server = node.server.clone();
+    let handler = async |request: firstflight::Request| {
+        let mut stream = request.connection.accept_uni().await?;
+        Ok(stream.read_all(10).await?)
+    };
+    node.tasks.spawn(async move { server.serve(handler).await });
+    let connection = narrow_client(&rig).connect(&rig.target()).await.unwrap();
+    for (name, pause) in [(b"a", 5), (b"b", 6), (b"c", 0)] {
+        let mut stream = connection.open_uni().await.unwrap();
+        stream.write_all(name).await.unwrap();
+        stream.finish();
+        sleep(pause * SECOND).await;
+    }
+    for name in [b"a", b"b", b"c"] {
+        let mut reply = ask_and_ignore(&connection, b"").await;
+        assert_eq!(reply.read_all(10).await.unwrap()[1..], *name);
+        sleep(30 * SECOND).await;
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn one_host_cannot_take_every_handler() {
+    let rig = Rig::new();
+    let reply = async |request: Bytes| match request.is_empty() {
+        true => std::future::pending().await,
+        false => request,
+    };
+    let node = rig.serve(rig.server().max_requests(16), reply).await;
+    let greedy = narrow_client(&rig).connect(&rig.target()).await.unwrap();
+    let mut held = Vec::new();
+    for _ in 0..30 {
+        held.push(ask_and_ignore(&greedy, b"").await);
+    }
+    sleep(SECOND).await;
+    assert_eq!(rig.delivered().len(), 15);
+    let honest = rig.client_of(&node, Handshake::Bloom);
+    within(1, rig.call_once(&honest, 10)).await;
+}
+
+/// Most of these get a Retry, so this also shows that its connection id is not one in use.
+#[tokio::test(start_paused = true)]
+async fn one_host_cannot_take_every_handshake() {
+    let rig = Rig::new();
+    let only_known = async |client: Option<_>| client.is_some() || std::future::pending().await;
+    let node = rig.echo(rig.server().authorize(only_known)).await;
+    let greedy = rig.client(Handshake::Minimalt).build().unwrap();
+    let (meter, mut attempts) = (Meter::start(), tokio::task::JoinSet::new());
+    for _ in 0..3600 {
+        let (client, target) = (greedy.clone(), rig.target());
+        attempts.spawn(async move { client.connect(&target).await });
+        sleep(ROUND_TRIP / 100).await;
+    }
+    let (held, refused): (Vec<_>, Vec<_>) =
+        (within(20, attempts.join_all()).await.into_iter()).partition(Result::is_ok);
+    assert_eq!(held.len(), 4096 - 4096 / 8);
+    for result in refused {
+        assert!(matches!(result, Err(Error::NotDelivered(Cause::Busy))));
+    }
+    let known = rig.client(Handshake::Bloom).identity(rig.identity.clone());
+    let known = known.record(node.record.clone()).build().unwrap();
+    within(2, rig.call_once(&known, 10)).await;
+    meter.assert_peak_under(320 << 20);
 }

@@ -3,6 +3,7 @@
 mod frames;
 mod recorders;
 mod requests;
+mod slow_clients;
 mod stock;
 mod telemetry;
 mod world;

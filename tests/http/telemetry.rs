@@ -262,7 +262,7 @@ async fn qlog_traces_the_packets_of_both_sides() {
     let client = world
         .client()
         .qlog(files[1].reopen().unwrap())
-        .transport(Default::default());
+        .transport(|transport| *transport = Default::default());
     client
         .build()
         .unwrap()

@@ -10,6 +10,7 @@ pub type Job = Box<dyn FnOnce() + Send>;
 
 /// Whether someone is waiting for a job.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
 pub enum Priority {
     /// A handshake waits for it.
     Foreground,

@@ -9,6 +9,21 @@ use firstflight_session::HandshakeError;
 pub type BoxError = Box<dyn std::error::Error + Send + Sync>;
 
 /// Why a request, a stream or a connection failed.
+///
+/// ```
+/// use firstflight::{Bytes, Client, Error, Target};
+///
+/// /// Tries three times, and never pays twice.
+/// async fn pay(client: &Client, bank: &Target) -> Result<Bytes, Error> {
+///     for _ in 0..2 {
+///         match client.call(bank, "pay 10").await {
+///             Err(Error::NotDelivered(_)) => {}
+///             result => return result,
+///         }
+///     }
+///     client.call(bank, "pay 10").await
+/// }
+/// ```
 #[derive(Clone, Debug, thiserror::Error)]
 #[non_exhaustive]
 pub enum Error {

@@ -49,9 +49,11 @@ pub use client::{
 pub use connection::{Connection, EarlyStatus, RecvStream, SendStream};
 pub use error::{BoxError, Cause, Error, SetupError};
 pub use firstflight_record as record;
-pub use firstflight_record::{AllowList, Credential, Id, Identity, Record, RecordCache, Target};
+pub use firstflight_record::{
+    AllowList, Credential, Id, Identity, Record, RecordCache, Roots, Target,
+};
 pub use firstflight_session as session;
-pub use firstflight_session::{Env, Ratchet, RatchetPolicy, aead::Cipher};
+pub use firstflight_session::{Env, HandshakeError, Ratchet, RatchetPolicy, aead::Cipher};
 pub use handshake::{Handshake, UnknownHandshake};
 #[cfg(feature = "minimalt")]
 pub use minimalt;

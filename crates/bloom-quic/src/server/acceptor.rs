@@ -17,6 +17,7 @@ use firstflight_session::{
 use quinn::{
     AsyncUdpSocket, Connecting, Endpoint, EndpointConfig, Incoming, Runtime, TokioRuntime,
 };
+use quinn_proto::RandomConnectionIdGenerator;
 
 use super::{
     Admission, ServerConfig,
@@ -72,6 +73,8 @@ impl Acceptor {
         )));
         let gate = Gate::new(socket, handshakes.versions(), config.env.clock.clone());
         let mut endpoint = adapter::endpoint_config(handshakes.versions());
+        // quinn's default ids have only 3 random bytes, so that of a Retry would often be in use.
+        endpoint.cid_generator(|| Box::new(RandomConnectionIdGenerator::new(8)));
         let mut quinn = quinn::ServerConfig::from(handshakes.clone());
         tune(&mut endpoint, &mut quinn);
         let admitted = Decided::new(&config, Pairing::Skip).within(handshakes.clone(), &quinn);

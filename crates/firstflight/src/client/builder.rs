@@ -161,9 +161,10 @@ impl ClientBuilder {
         self
     }
 
-    /// Replaces quinn's transport settings.
-    pub fn transport(mut self, transport: TransportConfig) -> Self {
-        self.settings.transport = Arc::new(transport);
+    /// Changes quinn's transport settings. They start as quinn's defaults, with a receive window
+    /// of 8 MiB and a keep-alive of 10 s.
+    pub fn transport(mut self, change: impl FnOnce(&mut TransportConfig)) -> Self {
+        change(Arc::get_mut(&mut self.settings.transport).expect("only the builder has it"));
         self
     }
 

@@ -24,6 +24,22 @@ const LAST_WORD: Duration = Duration::from_millis(10);
 const MAX_ERROR_LEN: usize = 1024;
 
 /// A call that has yet to be sent. [`Client::request`] makes it.
+///
+/// ```
+/// use std::time::Duration;
+///
+/// use firstflight::{Client, EarlyStatus, Identity, Server};
+///
+/// # #[tokio::main] async fn main() -> Result<(), Box<dyn std::error::Error>> {
+/// # let server = Server::builder(Identity::generate()).bind("127.0.0.1:0").await?;
+/// # let (target, record) = (server.target(), server.record().await);
+/// # tokio::spawn(async move { server.serve(|request| async move { Ok(request.body) }).await });
+/// let client = Client::builder().record(record).build()?;
+/// let call = client.request(&target, "GET /time").idempotent();
+/// let response = call.timeout(Duration::from_secs(30)).send().await?;
+/// assert_eq!(response.early, EarlyStatus::Accepted);
+/// # Ok(()) }
+/// ```
 #[derive(Debug)]
 #[must_use = "a call does nothing until it is sent"]
 pub struct Call<'a> {
@@ -243,20 +259,29 @@ fn may_pass(cause: &Cause) -> bool {
 
 /// Ends when an established connection has stopped answering. A slow handler does not count.
 async fn silence(connection: &Connection) {
-    let Ok(quinn) = connection.quinn().await else {
+    let Ok(quinn) = connection.underlying().await else {
         return pending().await;
     };
     let received = || quinn.stats().udp_rx.datagrams;
+    let sent = || quinn.stats().udp_tx.datagrams;
     loop {
         let before = received();
         sleep(PATIENCE).await;
-        if received() == before {
-            // A live server acknowledges a stream that is opened and abandoned, and ignores it.
-            drop(timeout(Duration::ZERO, connection.open_bi()).await);
-            sleep(PATIENCE + 6 * quinn.rtt()).await;
-            if received() == before {
-                return;
+        if received() != before {
+            continue;
+        }
+        // A live server acknowledges a stream that is opened and abandoned, and ignores it.
+        if timeout(Duration::ZERO, connection.open_bi()).await.is_err() {
+            // Every stream is in use. The server owes an answer only if quinn sends something.
+            let sent_before = sent();
+            sleep(PATIENCE).await;
+            if sent() == sent_before {
+                continue;
             }
+        }
+        sleep(PATIENCE + 6 * quinn.rtt()).await;
+        if received() == before {
+            return;
         }
     }
 }

@@ -89,7 +89,7 @@ impl Dialer {
         target: &Target,
         intent: Intent,
     ) -> Result<Connection, Error> {
-        let deadline = deadline(intent.timeout);
+        let (deadline, usual) = (deadline(intent.timeout), deadline(self.settings.timeout));
         let mut waiting = timeout_at(deadline, self.candidates(target))
             .await
             .map_err(|_| Error::NotDelivered(Cause::TimedOut))??;
@@ -119,6 +119,8 @@ impl Dialer {
             ));
         };
 
+        // Calls with more time may join this first flight. Each keeps to its own deadline.
+        race.deadline = deadline.max(usual);
         let outcome = Arc::new(Outcome::new());
         let task = Task::spawn({
             let (early, outcome) = (early.clone(), outcome.clone());

@@ -5,7 +5,7 @@ use std::{io, net::SocketAddr, pin::Pin};
 use firstflight_record::{Record, Target};
 
 /// An address at which a target may be served.
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Candidate {
     /// The address.
@@ -25,6 +25,26 @@ impl Candidate {
 pub type Resolving<'a> = Pin<Box<dyn Future<Output = io::Result<Vec<Candidate>>> + Send + 'a>>;
 
 /// Looks up targets whose host is a name.
+///
+/// ```
+/// use firstflight::{Candidate, Client, Identity, Resolve, Resolving, Server, Target};
+///
+/// struct Registry(Vec<Candidate>);
+///
+/// impl Resolve for Registry {
+///     fn resolve<'a>(&'a self, _: &'a Target) -> Resolving<'a> {
+///         Box::pin(async { Ok(self.0.clone()) })
+///     }
+/// }
+///
+/// # #[tokio::main] async fn main() -> Result<(), Box<dyn std::error::Error>> {
+/// let server = Server::builder(Identity::generate()).bind("127.0.0.1:0").await?;
+/// let node = Candidate::new(server.local_addr(), Some(server.record().await));
+/// let client = Client::builder().resolver(Registry(vec![node])).build()?;
+/// let target = format!("{}@billing.internal", server.id()).parse()?;
+/// client.connect(&target).await?.established().await?;
+/// # Ok(()) }
+/// ```
 pub trait Resolve: Send + Sync + 'static {
     /// The places to try, best first. The client moves those that have been failing to the end.
     fn resolve<'a>(&'a self, target: &'a Target) -> Resolving<'a>;

@@ -1,11 +1,19 @@
 //! A connection that can be used before the server's verdict on its early data is in.
 
 pub(crate) mod early;
+mod inbound;
 mod outgoing;
 mod recv;
 mod send;
 
-use std::{any::Any, fmt, net::SocketAddr, sync::Arc};
+use std::{
+    any::Any,
+    convert::Infallible,
+    fmt,
+    net::SocketAddr,
+    sync::{Arc, Mutex},
+    time::Duration,
+};
 
 use bytes::Bytes;
 use firstflight_record::Id;
@@ -18,8 +26,11 @@ use rustls::pki_types::CertificateDer;
 pub use send::SendStream;
 use tokio::sync::SetOnce;
 
-use self::early::Early;
-use crate::{Cause, Error, Handshake, tls};
+use self::{early::Early, inbound::Inbound};
+use crate::{Cause, Error, Handshake, task::lock, tls};
+
+/// How often a server looks for streams and datagrams that its application has no use for.
+const SWEEP: Duration = Duration::from_secs(10);
 
 /// What became of a connection's early data.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -48,6 +59,26 @@ impl fmt::Display for EarlyStatus {
 /// A client that can send early data gets its connection before the server has answered. Streams
 /// work at once, and if the server declines, their bytes are sent again unseen, in order and once.
 /// The methods that describe the peer give `None` until [`established`](Self::established).
+///
+/// ```
+/// use firstflight::{Client, EarlyStatus, Identity, Server};
+/// use tokio::io::AsyncWriteExt;
+///
+/// # #[tokio::main] async fn main() -> Result<(), Box<dyn std::error::Error>> {
+/// let server = Server::builder(Identity::generate()).bind("127.0.0.1:0").await?;
+/// let client = Client::builder().record(server.record().await).build()?;
+///
+/// let connection = client.connect(&server.target()).await?;
+/// let mut send = connection.open_uni().await?;
+/// send.write_all(b"in the first packet").await?;
+/// send.finish();
+///
+/// let accepted = server.accept().await.expect("the server is running");
+/// let mut recv = accepted.accept_uni().await?;
+/// assert_eq!(recv.read_all(1024).await?, "in the first packet");
+/// assert_eq!(connection.established().await?, EarlyStatus::Accepted);
+/// # Ok(()) }
+/// ```
 #[derive(Clone)]
 pub struct Connection(Arc<Inner>);
 
@@ -55,6 +86,7 @@ struct Inner {
     handshake: Handshake,
     outcome: Arc<Outcome>,
     early: Option<Arc<Early>>,
+    inbound: Mutex<Inbound>,
     /// Tasks and permits that last as long as the connection is in use.
     _owned: Box<dyn Any + Send + Sync>,
 }
@@ -104,6 +136,7 @@ impl Connection {
             handshake,
             outcome,
             early: None,
+            inbound: Mutex::default(),
             _owned: Box::new(owned),
         }))
     }
@@ -118,6 +151,7 @@ impl Connection {
             handshake,
             outcome,
             early: Some(early),
+            inbound: Mutex::default(),
             _owned: Box::new(owned),
         }))
     }
@@ -150,17 +184,24 @@ impl Connection {
 
     /// Waits for the peer to open a stream in both directions.
     pub async fn accept_bi(&self) -> Result<(SendStream, RecvStream), Error> {
-        self.quinn()
-            .await?
-            .accept_bi()
-            .await
-            .map(|streams| self.wrap(streams))
-            .map_err(ended)
+        let quinn = self.underlying().await?;
+        let streams = quinn.accept_bi().await.map_err(ended)?;
+        match lock(&self.0.inbound).admit(streams.0.id()) {
+            true => Ok(self.wrap(streams)),
+            false => {
+                let (mut send, _) = streams;
+                drop(send.reset(outgoing::ABANDONED.into()));
+                Err(Error::NotDelivered(Cause::ShuttingDown))
+            }
+        }
     }
 
     /// Waits for the peer to open a stream that only it sends on.
     pub async fn accept_uni(&self) -> Result<RecvStream, Error> {
-        self.quinn()
+        if let Some(stream) = lock(&self.0.inbound).claim_stream() {
+            return Ok(RecvStream::direct(self, stream));
+        }
+        self.underlying()
             .await?
             .accept_uni()
             .await
@@ -186,7 +227,12 @@ impl Connection {
 
     /// Waits for a datagram.
     pub async fn read_datagram(&self) -> Result<Bytes, Error> {
-        self.quinn().await?.read_datagram().await.map_err(ended)
+        lock(&self.0.inbound).claim_datagrams();
+        self.underlying()
+            .await?
+            .read_datagram()
+            .await
+            .map_err(ended)
     }
 
     /// The largest datagram that can be sent now, if any can.
@@ -201,9 +247,12 @@ impl Connection {
 
     /// The quinn connection underneath, once [`established`](Self::established).
     ///
-    /// Keep this `Connection` too: a server counts and polices only connections that it can see.
+    /// Keep this `Connection` too: a server counts and polices only connections that it can see. After
+    /// this a server no longer knows which streams were accepted, so a call that crosses its
+    /// shutdown has an unknown outcome.
     pub async fn quinn(&self) -> Result<&quinn::Connection, Error> {
-        self.wait().await.map(|settled| &settled.quinn)
+        lock(&self.0.inbound).claim_all();
+        self.underlying().await
     }
 
     /// Which handshake made this connection.
@@ -251,7 +300,7 @@ impl Connection {
         context: &[u8],
     ) -> Result<(), Error> {
         let result = self
-            .quinn()
+            .underlying()
             .await?
             .export_keying_material(output, label, context);
         result.map_err(|_| {
@@ -266,7 +315,7 @@ impl Connection {
         if let Some(early) = &self.0.early {
             early.abandon(&self.0.outcome);
         }
-        if let Some(settled) = self.get() {
+        if let Some(settled) = self.carrier() {
             settled.quinn.close(code.into(), reason);
         }
     }
@@ -312,6 +361,25 @@ impl Connection {
         }
     }
 
+    /// Accepts no more bidirectional streams, and says how many the application may have seen.
+    pub(crate) fn seal(&self) -> u64 {
+        lock(&self.0.inbound).seal()
+    }
+
+    /// Keeps discarding what the peer sends of a kind that the application has never asked for.
+    pub(crate) async fn sweep_unclaimed(&self) -> Infallible {
+        loop {
+            tokio::time::sleep(SWEEP).await;
+            if let Some(settled) = self.get() {
+                lock(&self.0.inbound).sweep(&settled.quinn);
+            }
+        }
+    }
+
+    pub(crate) async fn underlying(&self) -> Result<&quinn::Connection, Error> {
+        self.wait().await.map(|settled| &settled.quinn)
+    }
+
     async fn wait(&self) -> Result<&Settled, Error> {
         self.depart();
         self.0.outcome.wait().await.as_ref().map_err(Error::clone)
@@ -319,7 +387,7 @@ impl Connection {
 
     /// However the connection failed, data that was never sent on it was not delivered.
     pub(crate) async fn ready_for_new_data(&self) -> Result<&quinn::Connection, Error> {
-        self.quinn()
+        self.underlying()
             .await
             .map_err(|error| error.cause().cloned().map_or(error, Error::NotDelivered))
     }

@@ -83,6 +83,9 @@ impl SendStream {
     /// Waits until the peer has acknowledged the whole of a finished stream. It fails as soon as the
     /// peer stops reading. An acknowledgment does not mean that the peer's application has the data.
     pub async fn acknowledged(&mut self) -> Result<(), Error> {
+        if matches!(self.end, Some(End::Reset(_))) {
+            return Err(Error::OutcomeUnknown(Cause::Finished));
+        }
         let stopped = poll_fn(|cx| self.poll_stream(cx).map_ok(|stream| stream.stopped())).await?;
         let result = stopped.await;
         self.lingers = false;

@@ -16,7 +16,7 @@ use http::{HeaderMap, header::CONTENT_LENGTH};
 use http_body::{Frame, SizeHint};
 use tokio::{
     sync::oneshot,
-    time::{Sleep, sleep},
+    time::{Sleep, sleep, timeout},
 };
 
 use super::{
@@ -24,6 +24,9 @@ use super::{
     stream::{Reader, Writer},
 };
 use crate::{BoxError, Cause, Error};
+
+/// The most of a body that is written in one frame, and so within one limit of time.
+const MAX_PIECE: usize = 64 << 10;
 
 /// h3 has the same methods on a client's and a server's streams, but no trait for them.
 pub(super) enum Side<C, S> {
@@ -212,8 +215,23 @@ impl From<StreamError> for Unsent {
     }
 }
 
+/// Takes a peer that holds up `write` for longer than `patience` to have stopped reading.
+pub(super) async fn within(
+    patience: Option<Duration>,
+    write: impl Future<Output = Result<(), StreamError>>,
+) -> Result<(), Unsent> {
+    match patience {
+        Some(limit) => Ok(timeout(limit, write).await.or(Err(Unsent::Unwanted))??),
+        None => Ok(write.await?),
+    }
+}
+
 /// Sends `body` and finishes `stream`. After an error, dropping the stream resets it.
-pub(super) async fn send<B>(stream: &mut Half<Writer>, body: B) -> Result<(), Unsent>
+pub(super) async fn send<B>(
+    stream: &mut Half<Writer>,
+    body: B,
+    patience: Option<Duration>,
+) -> Result<(), Unsent>
 where
     B: http_body::Body<Error: Into<BoxError>>,
 {
@@ -227,10 +245,14 @@ where
     };
     while let Some(frame) = poll_fn(&mut poll_next).await {
         match frame?.into_data().map_err(Frame::into_trailers) {
-            Ok(data) if data.is_empty() => {}
-            Ok(data) => either!(stream, stream => stream.send_data(data).await)?,
+            Ok(mut data) => {
+                while !data.is_empty() {
+                    let piece = data.split_to(data.len().min(MAX_PIECE));
+                    either!(stream, stream => within(patience, stream.send_data(piece)).await)?;
+                }
+            }
             Err(Ok(trailers)) => {
-                either!(stream, stream => stream.send_trailers(trailers).await)?;
+                either!(stream, stream => within(patience, stream.send_trailers(trailers)).await)?;
                 break;
             }
             Err(Err(_unknown)) => {}

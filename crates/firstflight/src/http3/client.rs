@@ -128,7 +128,7 @@ impl HttpClient {
         let mut upload = Box::pin(async move {
             let mut send = Side::Client(send);
             // A server that stops reading says why in its response, and a broken connection does too.
-            if let Err(Unsent::Failed(error)) = body::send(&mut send, body).await {
+            if let Err(Unsent::Failed(error)) = body::send(&mut send, body, None).await {
                 drop(report.send(error));
             }
         });

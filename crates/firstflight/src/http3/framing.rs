@@ -2,8 +2,10 @@
 //!
 //! h3 buffers any frame but DATA whole, however long it claims to be, reads ahead without limit when
 //! frames are small, and takes an empty or cut-off DATA frame for the end of a body. So each piece is
-//! one frame's header or a part of its payload, unknown and empty frames never reach h3, and a
-//! stream has a budget for all that h3 would buffer.
+//! one frame's header, its payload or a part of its DATA, unknown and empty frames never reach h3,
+//! and a stream has a budget for all that h3 would buffer.
+//!
+//! A slice of the input keeps its whole datagram alive, so only large parts of DATA are slices.
 
 use bytes::{Buf, Bytes};
 use h3::error::Code;
@@ -11,6 +13,9 @@ use quinn_proto::{VarInt, coding::Codec};
 
 /// Room for a message's headers and trailers, or for all that a control stream says.
 const BUDGET: u64 = 2 * super::MAX_FIELD_SECTION;
+
+/// Shorter parts of DATA are copied.
+const MIN_SLICE: usize = 1024;
 
 const CONTROL_STREAM: u64 = 0;
 const DATA: u64 = 0;
@@ -42,10 +47,17 @@ enum State {
     Header,
     Payload {
         left: u64,
-        is_kept: bool,
+        handling: Handling,
     },
     /// A stream without frames, of which h3 reads a few bytes at most.
     Raw,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+enum Handling {
+    Skip,
+    Stream,
+    Gather,
 }
 
 #[derive(Debug)]
@@ -55,6 +67,8 @@ pub(super) struct Framing {
     budget: u64,
     /// The start of a header, of at most 16 bytes.
     header: Vec<u8>,
+    /// The start of a payload that goes to h3 whole.
+    gathered: Vec<u8>,
     input: Bytes,
 }
 
@@ -70,6 +84,7 @@ impl Framing {
             is_request,
             budget: BUDGET,
             header: Vec::new(),
+            gathered: Vec::new(),
             input: Bytes::new(),
         }
     }
@@ -83,11 +98,7 @@ impl Framing {
         while !self.input.is_empty() {
             let piece = match self.state {
                 State::Raw => Some(std::mem::take(&mut self.input)),
-                State::Payload { left, is_kept } => {
-                    let len = left.min(self.input.len() as u64);
-                    self.expect_payload(left - len, is_kept);
-                    Some(self.input.split_to(len as usize)).filter(|_| is_kept)
-                }
+                State::Payload { left, handling } => self.read_payload(left, handling),
                 State::StreamType | State::Header => {
                     self.header.push(self.input.get_u8());
                     self.read_header()?
@@ -108,6 +119,21 @@ impl Framing {
         }
     }
 
+    fn read_payload(&mut self, left: u64, handling: Handling) -> Option<Bytes> {
+        let len = left.min(self.input.len() as u64);
+        self.expect_payload(left - len, handling);
+        let part = self.input.split_to(len as usize);
+        match handling {
+            Handling::Skip => None,
+            Handling::Stream if part.len() < MIN_SLICE => Some(Bytes::copy_from_slice(&part)),
+            Handling::Stream => Some(part),
+            Handling::Gather => {
+                self.gathered.extend_from_slice(&part);
+                (len == left).then(|| std::mem::take(&mut self.gathered).into())
+            }
+        }
+    }
+
     fn read_header(&mut self) -> Result<Option<Bytes>, Violation> {
         let mut bytes = &self.header[..];
         let Some(kind) = varint(&mut bytes) else {
@@ -124,35 +150,35 @@ impl Framing {
             let Some(len) = varint(&mut bytes) else {
                 return Ok(None);
             };
-            let is_kept = self.admit(kind, len)?;
-            self.expect_payload(len, is_kept);
-            is_kept
+            let handling = self.admit(kind, len)?;
+            self.expect_payload(len, handling);
+            handling != Handling::Skip
         };
         let header = is_kept.then(|| Bytes::copy_from_slice(&self.header));
         self.header.clear();
         Ok(header)
     }
 
-    /// Whether h3 is to see this frame.
-    fn admit(&mut self, kind: u64, len: u64) -> Result<bool, Violation> {
+    fn admit(&mut self, kind: u64, len: u64) -> Result<Handling, Violation> {
         // RFC 9114 defines these, or reserves them because HTTP/2 does.
         let is_known = matches!(kind, 0..=9 | 0xd);
         match (self.is_request, kind) {
-            _ if !is_known => Ok(false),
-            (true, DATA) => Ok(len > 0),
+            _ if !is_known => Ok(Handling::Skip),
+            (true, DATA) if len == 0 => Ok(Handling::Skip),
+            (true, DATA) => Ok(Handling::Stream),
             (true, HEADERS) | (false, _) => {
                 let cost = len + self.header.len() as u64;
                 self.budget = self.budget.checked_sub(cost).ok_or(Violation::TooLong)?;
-                Ok(true)
+                Ok(Handling::Gather)
             }
             (true, _) => Err(Violation::Unexpected),
         }
     }
 
-    fn expect_payload(&mut self, left: u64, is_kept: bool) {
+    fn expect_payload(&mut self, left: u64, handling: Handling) {
         self.state = match left {
             0 => State::Header,
-            _ => State::Payload { left, is_kept },
+            _ => State::Payload { left, handling },
         };
     }
 }
@@ -213,6 +239,21 @@ mod tests {
         assert_eq!(pieces(Dir::Bi, b"\x07\x00", 1), Err(Violation::Unexpected));
         let goaways = [&[0][..], &b"\x07\x00".repeat(40_000)].concat();
         assert_eq!(pieces(Dir::Uni, &goaways, 1200), Err(Violation::TooLong));
+    }
+
+    #[test]
+    fn a_few_bytes_keep_no_datagram_alive() {
+        for frame in [b"\x00\x02ab", b"\x01\x02ab"] {
+            let (mut framing, mut held) = (Framing::new(Dir::Bi), Vec::new());
+            for &byte in frame {
+                let datagram = Bytes::from(vec![byte; 1200]);
+                framing.feed(datagram.slice(..1));
+                held.extend(std::iter::from_fn(|| framing.next().unwrap()));
+                framing.feed(Bytes::new());
+                assert!(datagram.is_unique());
+            }
+            assert_eq!(held.concat(), frame);
+        }
     }
 
     #[test]

@@ -13,7 +13,7 @@ use bytes::Bytes;
 use h3::{error::Code, server::RequestResolver};
 use http::{Method, Request, Response, StatusCode};
 use tokio::{
-    sync::{Semaphore, SetOnce},
+    sync::SetOnce,
     task::JoinSet,
     time::{sleep, timeout, timeout_at},
 };
@@ -30,7 +30,7 @@ use super::{
 use crate::{
     BoxError, Connection, Server,
     protocol::Close,
-    server::listener::dismiss,
+    server::{listener::dismiss, turns::Turns},
     task::deadline,
     telemetry::{self, Escaped, Served},
 };
@@ -40,11 +40,14 @@ use crate::{
 const MAX_UNANSWERED: usize = 4096;
 /// A connection without a request for this long is closed, so that it cannot hold its place for ever.
 const MAX_IDLE: Duration = Duration::from_secs(60);
+/// A response is given up when its client has taken none of it for this long. A slow link needs
+/// minutes for one window of flow control.
+const MAX_STALL: Duration = Duration::from_secs(300);
 
 #[derive(Debug)]
 struct Limits {
-    /// A permit for each request whose response has no headers yet.
-    places: Semaphore,
+    /// A turn for each request whose response has no headers yet.
+    turns: Turns,
     timeout: Duration,
 }
 
@@ -63,18 +66,8 @@ impl Server {
         B::Error: Into<BoxError>,
     {
         let responder = self.http_responder(service);
-        let mut connections = JoinSet::new();
-        loop {
-            tokio::select! {
-                biased;
-                Some(_) = connections.join_next() => {}
-                connection = self.accept() => match connection {
-                    Some(connection) => drop(connections.spawn(responder.serve(connection))),
-                    None => break,
-                },
-            }
-        }
-        while connections.join_next().await.is_some() {}
+        self.serve_each(move |connection| responder.serve(connection))
+            .await;
     }
 
     /// Like [`serve_http`](Self::serve_http), for a server that speaks other protocols too and so
@@ -82,7 +75,7 @@ impl Server {
     pub fn http_responder<S>(&self, service: S) -> HttpResponder<S> {
         let (requests, timeout) = self.request_limits();
         let limits = Arc::new(Limits {
-            places: Semaphore::new(requests),
+            turns: Turns::new(requests),
             timeout,
         });
         HttpResponder {
@@ -145,25 +138,27 @@ async fn serve<S, B>(
         return;
     };
     let mut stopping = pin!(stopping.wait());
+    let mut sweeping = pin!(connection.sweep_unclaimed());
     let mut requests = JoinSet::new();
     let (mut accepted, mut unanswered) = (0, 0);
-    let close = loop {
+    let is_idle = loop {
         let resolver = tokio::select! {
             biased;
-            _ = &mut stopping => break Close::ShuttingDown(Some(accepted)),
+            _ = &mut stopping => break false,
+            never = &mut sweeping => match never {},
             Some(served) = requests.join_next() => {
                 unanswered += usize::from(!matches!(served, Ok(Served::Done)));
                 if unanswered == MAX_UNANSWERED {
-                    break Close::ShuttingDown(Some(accepted));
+                    break false;
                 }
                 continue;
             }
             resolver = h3.accept() => resolver,
-            () = sleep(MAX_IDLE), if requests.is_empty() => break Close::Idle(accepted),
+            () = sleep(MAX_IDLE), if requests.is_empty() => break true,
         };
         let resolver = match resolver {
             Ok(Some(resolver)) => resolver,
-            Ok(None) => break Close::Idle(accepted),
+            Ok(None) => break true,
             Err(error) => return tracing::debug!(error = %Escaped(error), "the connection ended"),
         };
         let exchange = Exchange {
@@ -183,6 +178,10 @@ async fn serve<S, B>(
         accepted += 1;
     };
 
+    let close = match is_idle {
+        true => Close::Idle(connection.seal()),
+        false => Close::ShuttingDown(Some(connection.seal())),
+    };
     // GOAWAY names the first request that is not taken, which is one past the last that was.
     drop(timeout(limits.timeout, h3.shutdown(1)).await);
     tokio::select! {
@@ -195,9 +194,12 @@ async fn serve<S, B>(
 
 /// Ends with the connection.
 async fn reject_all(connection: &Connection) {
-    while let Ok((mut send, mut recv)) = connection.accept_bi().await {
-        send.reset(small(Code::H3_REQUEST_REJECTED));
-        recv.stop(small(Code::H3_REQUEST_REJECTED));
+    let Ok(quinn) = connection.underlying().await else {
+        return;
+    };
+    while let Ok((mut send, mut recv)) = quinn.accept_bi().await {
+        drop(send.reset(small(Code::H3_REQUEST_REJECTED).into()));
+        drop(recv.stop(small(Code::H3_REQUEST_REJECTED).into()));
     }
 }
 
@@ -226,7 +228,8 @@ impl Exchange {
             stream.stop_stream(Code::H3_MESSAGE_ERROR);
             return Served::Malformed;
         };
-        let Ok(Ok(place)) = timeout_at(deadline, self.limits.places.acquire()).await else {
+        let turn = self.limits.turns.take(&self.connection);
+        let Ok(turn) = timeout_at(deadline, turn).await else {
             stream.stop_stream(Code::H3_REQUEST_REJECTED);
             return Served::Busy;
         };
@@ -235,7 +238,7 @@ impl Exchange {
         let mut request = request.map(|()| Body::new(Side::Server(recv), length, ()));
         request.extensions_mut().insert(self.connection);
         let is_head = request.method() == Method::HEAD;
-        let held = (place, request.body_mut().limit_silence(self.limits.timeout));
+        let held = (turn, request.body_mut().limit_silence(self.limits.timeout));
         let respond = async {
             let response = call(service, request).await;
             drop(held);
@@ -247,9 +250,10 @@ impl Exchange {
             };
             drop_connection_fields(&mut head.headers);
             let has_body = !is_head && !matches!(head.status.as_u16(), 204 | 304);
-            send.send_response(Response::from_parts(head, ())).await?;
+            let head = send.send_response(Response::from_parts(head, ()));
+            body::within(Some(MAX_STALL), head).await?;
             match body.filter(|_| has_body) {
-                Some(body) => body::send(&mut Side::Server(send), body).await?,
+                Some(body) => body::send(&mut Side::Server(send), body, Some(MAX_STALL)).await?,
                 None => send.finish().await?,
             }
             Ok(served)
@@ -262,8 +266,8 @@ impl Exchange {
         match result {
             Ok(served) => {
                 // Closing the connection any sooner would lose the end of the response.
-                self.delivery.await;
-                served
+                let delivered = timeout(MAX_STALL, self.delivery).await;
+                delivered.map_or(Served::Cancelled, |()| served)
             }
             Err(Unsent::Unwanted) => Served::Cancelled,
             Err(Unsent::Failed(error)) => {

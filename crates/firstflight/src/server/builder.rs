@@ -12,7 +12,6 @@ use bloom_quic::{Acceptor, Admission, KeyPolicy, ThreadPools, Workers};
 use firstflight_record::{AllowList, Credential, Id, StateDir};
 use firstflight_session::{Clock, Env, RatchetPolicy, Secret};
 use quinn::{AsyncUdpSocket, EndpointConfig, TransportConfig};
-use quinn_proto::HashedConnectionIdGenerator;
 use tokio::{
     net::{ToSocketAddrs, lookup_host},
     sync::{Mutex, Semaphore, mpsc, watch},
@@ -24,6 +23,7 @@ use super::{
     access::{Access, Callback, ListSource},
     hosts::Places,
     listener::Listener,
+    resets,
 };
 #[cfg(feature = "dns")]
 use crate::dns;
@@ -121,6 +121,20 @@ impl ServerBuilder {
 
     /// Asks `authorize` about each connection's client, which is `None` if anonymous. No byte reaches
     /// the application before it says yes.
+    ///
+    /// ```
+    /// use firstflight::{Cause, Client, Error, Identity, Server};
+    ///
+    /// # #[tokio::main] async fn main() -> Result<(), Box<dyn std::error::Error>> {
+    /// let alice = Identity::generate().id();
+    /// let builder = Server::builder(Identity::generate());
+    /// let builder = builder.authorize(move |client| async move { client == Some(alice) });
+    /// let server = builder.bind("127.0.0.1:0").await?;
+    ///
+    /// let anonymous = Client::new()?.call(&server.target(), "hello").await;
+    /// assert!(matches!(anonymous, Err(Error::NotDelivered(Cause::Refused))));
+    /// # Ok(()) }
+    /// ```
     pub fn authorize<F>(
         mut self,
         authorize: impl Fn(Option<Id>) -> F + Send + Sync + 'static,
@@ -226,7 +240,8 @@ impl ServerBuilder {
         self
     }
 
-    /// Limits the handlers that [`Server::serve`] runs at once. The default is 1,024.
+    /// Limits the handlers that [`Server::serve`] runs at once. The default is 1,024. The last
+    /// eighth is kept for hosts that have few, so that one host cannot keep the rest waiting.
     pub fn max_requests(mut self, count: u32) -> Self {
         self.limits.requests = count.clamp(1, 1 << 28);
         self
@@ -244,9 +259,10 @@ impl ServerBuilder {
         self
     }
 
-    /// Replaces quinn's transport settings.
-    pub fn transport(mut self, transport: TransportConfig) -> Self {
-        self.transport = Arc::new(transport);
+    /// Changes quinn's transport settings. They start as quinn's defaults, with a receive window
+    /// of 8 MiB.
+    pub fn transport(mut self, change: impl FnOnce(&mut TransportConfig)) -> Self {
+        change(Arc::get_mut(&mut self.transport).expect("only the builder has it"));
         self
     }
 
@@ -342,7 +358,8 @@ impl ServerBuilder {
             .map_err(|error| SetupError::invalid(format!("cannot issue a record: {error}")))
             .inspect_err(unlock)?;
         let tune = |endpoint: &mut EndpointConfig, server: &mut quinn::ServerConfig| {
-            enable_resets(endpoint, &reset).rng_seed(Some(self.env.random_bytes()));
+            resets::enable(endpoint, &reset, &self.env);
+            endpoint.rng_seed(Some(self.env.random_bytes()));
             server.transport_config(self.transport.clone());
             server.time_source(Arc::new(TokenClock(self.env.clock.clone())));
             server
@@ -407,25 +424,6 @@ impl quinn::TimeSource for TokenClock {
     fn now(&self) -> SystemTime {
         SystemTime::UNIX_EPOCH + self.0.monotonic()
     }
-}
-
-/// A restarted server can reset its old connections only with the same reset key and the same
-/// connection ids.
-fn enable_resets<'a>(endpoint: &'a mut EndpointConfig, secret: &Secret) -> &'a mut EndpointConfig {
-    let mut id_key = [0; 8];
-    secret.expand_into("connection ids", &[], &mut id_key);
-    let reset_key = ring::hmac::Key::new(
-        ring::hmac::HMAC_SHA256,
-        secret.expand("stateless reset", &[]).expose(),
-    );
-    endpoint
-        .reset_key(Arc::new(reset_key))
-        .min_reset_interval(Duration::from_micros(100))
-        .cid_generator(move || {
-            Box::new(HashedConnectionIdGenerator::from_key(u64::from_be_bytes(
-                id_key,
-            )))
-        })
 }
 
 impl fmt::Debug for ServerBuilder {

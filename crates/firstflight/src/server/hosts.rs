@@ -21,16 +21,20 @@ impl From<IpAddr> for Host {
     }
 }
 
-/// The last eighth of the places is kept for hosts that have under a sixty-fourth of them.
+#[derive(Debug)]
 pub(super) struct Places {
+    /// A host that has fewer places than this may go on up to `limit`.
+    few: usize,
     limit: usize,
+    /// The limit for the other hosts.
+    common: usize,
     taken: Arc<Mutex<Taken>>,
 }
 
-#[derive(Default)]
+#[derive(Debug, Default)]
 struct Taken {
     total: usize,
-    /// It has no entry of zero, so the limit bounds it.
+    /// It has no entry of zero, so it is no larger than the number of places taken.
     by_host: HashMap<Host, usize>,
 }
 
@@ -38,9 +42,22 @@ struct Taken {
 pub(super) struct Place(Arc<Mutex<Taken>>, Host);
 
 impl Places {
+    /// The last eighth of the places is kept for hosts that have under a sixty-fourth of them.
     pub(super) fn new(limit: usize) -> Self {
         Self {
+            few: limit.div_ceil(64),
             limit,
+            common: limit - limit / 8,
+            taken: Arc::default(),
+        }
+    }
+
+    /// Any number of hosts can have `count` places.
+    pub(super) fn for_each_host(count: usize) -> Self {
+        Self {
+            few: count,
+            limit: usize::MAX,
+            common: 0,
             taken: Arc::default(),
         }
     }
@@ -48,11 +65,11 @@ impl Places {
     pub(super) fn take(&self, host: Host) -> Option<Place> {
         let mut taken = lock(&self.taken);
         let own = taken.by_host.get(&host).copied().unwrap_or(0);
-        let kept = match own < self.limit.div_ceil(64) {
-            true => 0,
-            false => self.limit / 8,
+        let limit = match own < self.few {
+            true => self.limit,
+            false => self.common,
         };
-        (taken.total < self.limit - kept).then(|| {
+        (taken.total < limit).then(|| {
             taken.total += 1;
             taken.by_host.insert(host, own + 1);
             Place(self.taken.clone(), host)

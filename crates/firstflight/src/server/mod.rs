@@ -7,7 +7,9 @@ mod handshakes;
 mod hosts;
 pub(crate) mod listener;
 mod request;
+mod resets;
 mod serve;
+pub(crate) mod turns;
 
 use std::{
     fmt,
@@ -23,6 +25,7 @@ pub use request::Request;
 pub use serve::Responder;
 use tokio::{
     sync::{Mutex, Semaphore, SetOnce, mpsc, watch},
+    task::JoinSet,
     time::timeout,
 };
 
@@ -151,6 +154,27 @@ impl Server {
         let _all = timeout(shared.limits.timeout.saturating_add(FAREWELL), drained).await;
         shared.close();
         drop(timeout(FAREWELL, shared.endpoint.wait_idle()).await);
+    }
+}
+
+impl Server {
+    /// Spawns `serve` for each connection. After a shutdown it waits for those tasks to end.
+    pub(crate) async fn serve_each<F>(&self, serve: impl Fn(Connection) -> F)
+    where
+        F: Future<Output = ()> + Send + 'static,
+    {
+        let mut connections = JoinSet::new();
+        loop {
+            tokio::select! {
+                biased;
+                Some(_) = connections.join_next() => {}
+                connection = self.accept() => match connection {
+                    Some(connection) => drop(connections.spawn(serve(connection))),
+                    None => break,
+                },
+            }
+        }
+        while connections.join_next().await.is_some() {}
     }
 }
 

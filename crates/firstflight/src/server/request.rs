@@ -13,14 +13,12 @@ use std::{
 
 use bytes::Bytes;
 use firstflight_record::Id;
-use tokio::{
-    sync::{Semaphore, SemaphorePermit},
-    time::{Instant, timeout_at},
-};
+use tokio::time::{Instant, timeout_at};
 
 use super::{
     budget::{Budget, Lease},
     builder::Limits,
+    turns::{Turn, Turns},
 };
 use crate::{BoxError, Connection, RecvStream, SendStream, protocol::status};
 
@@ -49,7 +47,7 @@ pub(super) type Handler = Box<dyn Fn(Request) -> Reply + Send + Sync>;
 pub(super) struct Service {
     handler: Handler,
     limits: Limits,
-    running: Semaphore,
+    running: Turns,
     memory: Budget,
 }
 
@@ -70,7 +68,7 @@ impl Service {
         Self {
             handler,
             limits,
-            running: Semaphore::new(limits.requests as usize),
+            running: Turns::new(limits.requests as usize),
             memory: Budget::new(memory),
         }
     }
@@ -108,7 +106,7 @@ impl Service {
         let early = recv.is_early();
         let body = timeout_at(deadline, self.read(&connection, recv, memory));
         let body = body.await.unwrap_or(Err(BUSY))?;
-        let _running = self.turn(memory, deadline).await.ok_or(BUSY)?;
+        let _running = self.turn(&connection, memory, deadline).await.ok_or(BUSY)?;
 
         memory.set_pinned(true).ok_or(BUSY)?;
         let reply = (self.handler)(Request {
@@ -153,11 +151,16 @@ impl Service {
 
     /// Waits to run a handler, for half the time that is left. One that started later would likely
     /// be cut off, and its caller could not try again.
-    async fn turn(&self, memory: &Lease<'_>, deadline: Instant) -> Option<SemaphorePermit<'_>> {
+    async fn turn(
+        &self,
+        connection: &Connection,
+        memory: &Lease<'_>,
+        deadline: Instant,
+    ) -> Option<Turn<'_>> {
         let now = Instant::now();
         let latest = now + deadline.saturating_duration_since(now) / 2;
-        let turn = timeout_at(latest, memory.unless_revoked(self.running.acquire()));
-        turn.await.ok()??.ok().filter(|_| Instant::now() < deadline)
+        let turn = timeout_at(latest, memory.unless_revoked(self.running.take(connection)));
+        turn.await.ok()?.filter(|_| Instant::now() < deadline)
     }
 
     fn check_reply(

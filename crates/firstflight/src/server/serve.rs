@@ -26,24 +26,17 @@ impl Server {
     /// The handler runs at most once for a request, and only when the whole request is in. Its error
     /// or panic reaches that caller as [`Error::Failed`](crate::Error::Failed), with the error's text,
     /// and harms no other request. If this future is dropped, so are the handlers in progress.
+    ///
+    /// Unidirectional streams and datagrams are discarded within 20 s, until the application first
+    /// asks their connection for one of that kind.
     pub async fn serve<F, B>(&self, handler: impl Fn(Request) -> F + Send + Sync + 'static)
     where
         F: Future<Output = Result<B, BoxError>> + Send + 'static,
         B: Into<Bytes>,
     {
         let responder = self.responder(handler);
-        let mut connections = JoinSet::new();
-        loop {
-            tokio::select! {
-                biased;
-                Some(_) = connections.join_next() => {}
-                connection = self.accept() => match connection {
-                    Some(connection) => drop(connections.spawn(responder.serve(connection))),
-                    None => break,
-                },
-            }
-        }
-        while connections.join_next().await.is_some() {}
+        self.serve_each(move |connection| responder.serve(connection))
+            .await;
     }
 
     /// Like [`serve`](Self::serve), for a server that speaks other protocols too and so runs its own
@@ -113,16 +106,17 @@ impl fmt::Debug for Responder {
 async fn serve(connection: Connection, service: Arc<Service>, stopping: Arc<SetOnce<()>>) {
     let mut stopped = std::pin::pin!(stopping.wait());
     let mut idle = std::pin::pin!(sleep(MAX_IDLE));
+    let mut sweeping = std::pin::pin!(connection.sweep_unclaimed());
     let mut requests = JoinSet::new();
-    let (mut accepted, mut is_kept) = (0, false);
+    let mut is_kept = false;
     loop {
         tokio::select! {
             biased;
             _ = &mut stopped => break,
+            never = &mut sweeping => match never {},
             Some(_) = requests.join_next() => {}
             streams = connection.accept_bi() => {
                 let Ok((send, recv)) = streams else { break };
-                accepted += 1;
                 idle.as_mut().reset(Instant::now() + MAX_IDLE);
                 let span = telemetry::request_span(&connection, recv.id());
                 requests.spawn(service.clone().answer(connection.clone(), send, recv).instrument(span));
@@ -139,6 +133,7 @@ async fn serve(connection: Connection, service: Arc<Service>, stopping: Arc<SetO
     }
     // A handler that has started runs to its end, even if its caller has gone.
     while requests.join_next().await.is_some() {}
+    let accepted = connection.seal();
     let close = match stopping.initialized() {
         true => Close::ShuttingDown(Some(accepted)),
         false => Close::Idle(accepted),

@@ -8,7 +8,7 @@ use firstflight_testkit::Setup;
 use quinn::{Endpoint, TokioRuntime};
 use tokio::time::sleep;
 
-use super::stage::{Contender, Dns, NAME, Stage, transport};
+use super::stage::{Contender, Dns, NAME, Stage, without_probes};
 use crate::{LOOPBACK, REQUEST, quic};
 
 impl Stage<'_> {
@@ -19,7 +19,9 @@ impl Stage<'_> {
         is_early: bool,
         dns: Option<Dns>,
     ) -> Result<Contender> {
-        let setup = setup.with_transport(transport());
+        let mut transport = quinn::TransportConfig::default();
+        without_probes(&mut transport);
+        let setup = setup.with_transport(transport);
         let (served, reply) = (setup.clone(), self.reply.clone());
         let server = self.on_server(async move { Ok(quic::serve(&served, reply)?.local_addr()?) });
         let (path, len) = (self.path(server.await?)?, self.reply.len());

@@ -211,7 +211,7 @@ impl<'a> Stage<'a> {
             let server = Server::builder(Identity::generate())
                 .advertise(advertised)
                 .post_quantum(pq)
-                .transport(transport())
+                .transport(without_probes)
                 .listen(TokioRuntime.wrap_udp_socket(socket)?)
                 .await?;
             let serving = server.clone();
@@ -257,7 +257,7 @@ impl<'a> Stage<'a> {
         }
         let builder = move || -> ClientBuilder {
             let builder = Client::builder().handshake(handshake).post_quantum(pq);
-            builder.transport(transport()).timeout(super::PATIENCE)
+            builder.transport(without_probes).timeout(super::PATIENCE)
         };
         let len = self.reply.len();
         if start == Start::Ticket {
@@ -300,10 +300,8 @@ impl Drop for Stage<'_> {
 }
 
 /// Probes for a larger MTU would count among the handshake's bytes.
-pub(super) fn transport() -> TransportConfig {
-    let mut transport = TransportConfig::default();
+pub(super) fn without_probes(transport: &mut TransportConfig) {
     transport.mtu_discovery_config(None);
-    transport
 }
 
 /// `call` would reuse the last connection, so this makes the same request on a new one.

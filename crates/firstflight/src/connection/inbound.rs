@@ -1,0 +1,75 @@
+//! What the application has taken of the streams and datagrams that its peer sends.
+//!
+//! A server discards the kinds that it has never asked for, which quinn would keep for as long as the
+//! connection lives. And it tells a client which streams were never seen only if that is certain.
+
+use std::{
+    collections::VecDeque,
+    pin::pin,
+    task::{Context, Poll, Waker},
+};
+
+#[derive(Default)]
+pub(super) struct Inbound {
+    wants_streams: bool,
+    wants_datagrams: bool,
+    /// The unidirectional streams that the last sweep found. quinn's limit on streams bounds them.
+    streams: VecDeque<quinn::RecvStream>,
+    /// The application has seen no bidirectional stream from this index on.
+    seen: u64,
+    is_sealed: bool,
+}
+
+impl Inbound {
+    /// Whether the application may have this bidirectional stream.
+    pub(super) fn admit(&mut self, stream: quinn::StreamId) -> bool {
+        if !self.is_sealed {
+            self.seen = self.seen.max(stream.index() + 1);
+        }
+        stream.index() < self.seen
+    }
+
+    /// Admits no later stream, and returns the index of the first one that was not seen.
+    pub(super) fn seal(&mut self) -> u64 {
+        self.is_sealed = true;
+        self.seen
+    }
+
+    /// The application asks for a unidirectional stream, and gets this one first.
+    pub(super) fn claim_stream(&mut self) -> Option<quinn::RecvStream> {
+        self.wants_streams = true;
+        self.streams.pop_front()
+    }
+
+    pub(super) fn claim_datagrams(&mut self) {
+        self.wants_datagrams = true;
+    }
+
+    /// The application gets quinn's own connection, and may ask it for anything.
+    pub(super) fn claim_all(&mut self) {
+        self.seen = u64::MAX;
+        self.wants_streams = true;
+        self.wants_datagrams = true;
+    }
+
+    /// Drops the datagrams, and stops the streams that were there at the last sweep too.
+    pub(super) fn sweep(&mut self, quinn: &quinn::Connection) {
+        if !self.wants_streams {
+            self.streams = std::iter::from_fn(|| if_ready(quinn.accept_uni())).collect();
+        }
+        if !self.wants_datagrams {
+            // Bounded, because more can arrive meanwhile.
+            let received = quinn.stats().frame_rx.datagram;
+            (0..received)
+                .map_while(|_| if_ready(quinn.read_datagram()))
+                .for_each(drop);
+        }
+    }
+}
+
+fn if_ready<T, E>(future: impl Future<Output = Result<T, E>>) -> Option<T> {
+    match pin!(future).poll(&mut Context::from_waker(Waker::noop())) {
+        Poll::Ready(result) => result.ok(),
+        Poll::Pending => None,
+    }
+}
