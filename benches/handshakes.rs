@@ -47,21 +47,21 @@ fn bloom_newcomers(identity: &Identity, has_record: bool) -> impl FnMut() -> [f6
 
 fn noise(is_mutual: bool) -> Setup {
     let key = noise_quic::PrivateKey::generate();
-    let mut client = noise_quic::ClientConfig::new(key.public_key());
+    let mut client = noise_quic::ClientConfig::for_keys([key.public_key()]);
     if is_mutual {
         client = client.with_key(noise_quic::PrivateKey::generate());
     }
-    Setup::new(client, noise_quic::ServerConfig::new(key))
+    Setup::new(client, noise_quic::ServerConfig::from_key(key))
 }
 
 fn optls(identity: &Identity) -> Setup {
-    let client = optls::ClientConfig::new(identity.id()).with_mode(optls::Mode::SemiStatic);
+    let client = optls::ClientConfig::new([identity.id()]).with_mode(optls::Mode::SemiStatic);
     Setup::new(client, optls::ServerConfig::new(identity.clone()))
 }
 
 fn minimalt(identity: &Identity) -> Setup {
     let server = minimalt::ServerConfig::new(identity.clone()).expect("the key is in memory");
-    Setup::new(minimalt::ClientConfig::new(&[identity.id()]), server)
+    Setup::new(minimalt::ClientConfig::new([identity.id()]), server)
 }
 
 fn main() {

@@ -12,8 +12,9 @@ fn endpoints() -> Result<(Endpoint, Endpoint)> {
     let (server_key, client_key) = (PrivateKey::generate(), PrivateKey::generate());
     let friend = client_key.public_key().into();
 
-    let dial = ClientConfig::new(server_key.public_key()).with_key(client_key);
-    let accept = ServerConfig::new(server_key).with_allowed_clients(move |peer| *peer == friend);
+    let dial = ClientConfig::for_keys([server_key.public_key()]).with_key(client_key);
+    let accept =
+        ServerConfig::from_key(server_key).with_allowed_clients(move |peer| *peer == friend);
     let client = noise_quic::client_endpoint("127.0.0.1:0".parse()?, dial)?;
     let server = noise_quic::server_endpoint("127.0.0.1:0".parse()?, accept)?;
     Ok((client, server))

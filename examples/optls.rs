@@ -19,7 +19,7 @@ use anyhow::{Context, Result, bail, ensure};
 use firstflight_record::{Id, Identity};
 use firstflight_session::adapter::{client_endpoint, server_endpoint};
 use optls::{
-    CertifiedKey, ClientConfig, Curve, DhKey, Issuer, Period, PublicKey, Role, ServerConfig,
+    CertifiedKey, ClientConfig, Curve, Issuer, Period, PrivateKey, PublicKey, Role, ServerConfig,
 };
 
 const PRIVATE: &str = "server.key";
@@ -48,9 +48,9 @@ async fn main() -> Result<()> {
 
 fn keygen(dir: &Path) -> Result<()> {
     std::fs::create_dir_all(dir)?;
-    let key = DhKey::generate(Curve::X25519);
+    let key = PrivateKey::generate(Curve::X25519);
     key.save_new(dir.join(PRIVATE))?;
-    Ok(key.public().save(dir.join(PUBLIC))?)
+    Ok(key.public_key().save(dir.join(PUBLIC))?)
 }
 
 fn issue(identity: &Path, dir: &Path) -> Result<()> {
@@ -58,7 +58,7 @@ fn issue(identity: &Path, dir: &Path) -> Result<()> {
     let identity = Identity::load_or_generate(identity)?;
     let period = Period::from_now(Duration::from_secs(2 * 86_400));
     Issuer::from(&identity)
-        .delegate(&key, Role::Server, period)?
+        .delegate(key, Role::Server, period)?
         .save(dir.join(CREDENTIAL))?;
     println!("{}", identity.id());
     Ok(())
@@ -82,7 +82,7 @@ fn serve(dir: &Path, address: SocketAddr) -> Result<SocketAddr> {
             match CertifiedKey::load(&credential, &private) {
                 Ok(new) if new.credential() == current.credential() => {}
                 Ok(new) => {
-                    config.replace(new.clone());
+                    config.replace_key(new.clone());
                     println!("swapped in a credential for {}", validity(&new));
                     current = new;
                 }
@@ -123,7 +123,7 @@ async fn call(id: Id, address: SocketAddr, text: &str) -> Result<()> {
     } else {
         "[::]:0"
     };
-    let endpoint = client_endpoint(any.parse()?, ClientConfig::new(id))?;
+    let endpoint = client_endpoint(any.parse()?, ClientConfig::new([id]))?;
     let connection = endpoint.connect(address, "localhost")?.await?;
     let (mut send, mut receive) = connection.open_bi().await?;
     send.write_all(text.as_bytes()).await?;

@@ -192,9 +192,7 @@ async fn no_handshake_shows_a_clients_id_on_the_wire() {
     let config = quinn::ServerConfig::from(
         firstflight::session::adapter::Handshakes::new()
             .with(Arc::new(bloom_quic::ServerConfig::new(&user)))
-            .with(Arc::new(
-                noise_quic::ServerConfig::from_credential(&(&user).into()).unwrap(),
-            ))
+            .with(Arc::new(noise_quic::ServerConfig::new(&user).unwrap()))
             .with(Arc::new(
                 firstflight::minimalt::ServerConfig::new(&user).unwrap(),
             )),

@@ -161,14 +161,14 @@ fn noise_quic() {
         PrivateKey::from_bytes(&[byte; 32]).unwrap()
     });
     let (service, user) = (sheet.identity("server", 1), sheet.identity("client", 2));
-    let anonymous = ClientConfig::new(raw.public_key());
+    let anonymous = ClientConfig::for_keys([raw.public_key()]);
     let sealed = anonymous
         .clone()
         .with_key(own)
         .with_front_key(front.public_key());
-    let by_id = ClientConfig::for_ids(&[service.id()], None, Some(&user)).unwrap();
-    let with_id = ServerConfig::from_credential(&service.into()).unwrap();
-    let server = ServerConfig::new(raw);
+    let by_id = ClientConfig::new([service.id()]).with_identity(user);
+    let with_id = ServerConfig::new(service).unwrap();
+    let server = ServerConfig::from_key(raw);
     server.keyring().set(Slot::Front, front);
 
     let envs = [sheet.env("client", 2), sheet.env("server", 1)];
@@ -189,16 +189,16 @@ fn noise_quic() {
 
 #[test]
 fn optls() {
-    use optls::{CertifiedKey, ClientConfig, Curve, DhKey, Issuer, Psk, Role, ServerConfig};
+    use optls::{CertifiedKey, ClientConfig, Curve, Issuer, PrivateKey, Psk, Role, ServerConfig};
 
     let sheet = Sheet::default();
     sheet.case("keys");
     let service = sheet.identity("server", 1);
     let envs = [sheet.env("client", 2), sheet.env("server", 1)];
-    let key = DhKey::generate_with(Curve::X25519, &*envs[1].random);
+    let key = PrivateKey::generate_with(Curve::X25519, &*envs[1].random);
     let period = Period::starting(TestClock::START, Duration::from_secs(86_400));
     let credential = Issuer::from(&service)
-        .delegate(key.public(), Role::Server, period)
+        .delegate(key.public_key(), Role::Server, period)
         .unwrap();
     sheet.bytes("credential", credential.as_bytes());
     sheet.bytes("psk_label", "label");
@@ -209,11 +209,11 @@ fn optls() {
         .with_env(envs[1].clone())
         .with_alpns(ALPNS)
         .with_psk(psk.clone())
-        .with_modes(&[Mode::SemiStatic, Mode::PskDhe, Mode::Psk])
-        .with_replayable_early_data();
+        .with_modes([Mode::SemiStatic, Mode::PskDhe, Mode::Psk])
+        .with_early_data_replayable();
     sheet.bytes("record_section", server.record_section().unwrap());
     let server = Arc::new(server);
-    let own = ClientConfig::new(service.id()).with_replayable_early_data();
+    let own = ClientConfig::new([service.id()]).with_early_data_replayable();
     for (title, client, mode, has_early_data) in [
         (
             "semi-static, with the credential",
@@ -268,7 +268,7 @@ fn minimalt() {
         .with_env(sheet.env("server", 1));
     let record = server.record(&[], limits()).unwrap();
     sheet.bytes("record", record.as_bytes());
-    let client = ClientConfig::new(&[service.id()])
+    let client = ClientConfig::new([service.id()])
         .with_env(sheet.env("client", 2))
         .with_alpns(ALPNS)
         .with_cipher(Aes128Gcm)

@@ -1,7 +1,7 @@
 //! A QUIC handshake whose early data is forward secret and delivered at most once, even on first
 //! contact.
 //!
-//! A client that holds the server's signed [`Record`](firstflight_record::Record) encrypts its first
+//! A client that holds the server's signed [`Record`] encrypts its first
 //! flight to a puncturable key, after *Forward-Secure 0-RTT Goes Live*. The server erases the means
 //! to decrypt that flight as it opens it. Without a usable record the same connection completes as
 //! an ordinary handshake, and brings one.
@@ -11,9 +11,7 @@
 //!
 //! ```
 //! use std::sync::Arc;
-//! use bloom_quic::{Acceptor, ClientConfig, ServerConfig, ThreadPools};
-//! use firstflight_record::Identity;
-//! use firstflight_session::adapter;
+//! use bloom_quic::{Acceptor, ClientConfig, Identity, ServerConfig, ThreadPools};
 //!
 //! # #[tokio::main] async fn main() -> Result<(), Box<dyn std::error::Error>> {
 //! let identity = Identity::generate();
@@ -23,7 +21,7 @@
 //! let (endpoint, acceptor) = Acceptor::bind("127.0.0.1:0".parse()?, server)?;
 //!
 //! let client = ClientConfig::new([identity.id()]).with_record(record);
-//! let client = adapter::client_endpoint("127.0.0.1:0".parse()?, client)?;
+//! let client = bloom_quic::client_endpoint("127.0.0.1:0".parse()?, client)?;
 //! let (connection, _) = client.connect(endpoint.local_addr()?, "server")?.into_0rtt().unwrap();
 //! connection.send_datagram("hello".into())?;
 //!
@@ -49,17 +47,22 @@ mod section;
 mod server;
 mod workers;
 
-use std::sync::{Mutex, MutexGuard, PoisonError};
+use firstflight_session::{Version, lock};
+// What a user of any of the handshakes needs, under the same names in each crate.
+#[doc(no_inline)]
+pub use firstflight_record::{Id, Identity, Record, Roots};
+#[doc(no_inline)]
+pub use firstflight_session::{
+    ErrorKind, HandshakeError, PeerIdentity, Ratchet, RatchetPolicy,
+    adapter::{Negotiated, client_endpoint, endpoint_config},
+    aead::Cipher,
+};
 
-pub use client::{Attempt, ClientConfig, EarlyData, Offered};
-use firstflight_session::Version;
-pub use server::{Acceptor, Admission, KeyPolicy, ServerConfig};
-pub use workers::{Inline, Job, Priority, ThreadPools, Workers};
+pub use self::{
+    client::{Attempt, ClientConfig, EarlyData, Offered},
+    server::{Acceptor, Admission, KeyPolicy, ServerConfig},
+    workers::{Inline, Job, Priority, ThreadPools, Workers},
+};
 
 /// The QUIC version of this handshake, and the kind of its section in a record.
 pub const VERSION: Version = Version(0x4646_4201);
-
-/// No critical section leaves its state half changed, so a panic in one need not spread.
-fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
-}

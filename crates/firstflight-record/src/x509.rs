@@ -18,8 +18,8 @@ use crate::{Id, armor};
 
 const MAX_FILE_LEN: usize = 4 << 20;
 
-/// The certificate authorities that a client trusts to bind names.
-#[derive(Clone)]
+/// The certificate authorities that a client trusts to bind names. The default is none.
+#[derive(Clone, Default)]
 pub struct Roots(Arc<[TrustAnchor<'static>]>);
 
 impl Roots {
@@ -38,6 +38,11 @@ impl Roots {
         let path = path.as_ref();
         Self::new(&load_certificates(path)?)
             .map_err(|error| FileError::invalid(path, TextError::new(error)))
+    }
+
+    /// The authorities, as rustls-webpki takes them.
+    pub fn anchors(&self) -> &[TrustAnchor<'static>] {
+        &self.0
     }
 }
 

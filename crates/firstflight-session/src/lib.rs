@@ -11,6 +11,7 @@
 
 pub mod adapter;
 pub mod aead;
+mod alpn;
 pub mod codec;
 pub mod delivery;
 mod env;
@@ -27,6 +28,9 @@ mod session;
 mod table;
 pub mod x25519;
 
+use std::sync::{Mutex, MutexGuard, PoisonError};
+
+pub use alpn::{MAX_ALPNS, check_alpn, collect_alpns, select_alpn};
 pub use env::{Clock, Env, Random, Rng, SystemClock, SystemRandom, UnixTime};
 pub use error::{ErrorKind, HandshakeError};
 pub use limits::Limits;
@@ -34,5 +38,11 @@ pub use output::{Action, Output, PeerIdentity, Secrets};
 pub use quinn_proto::Side;
 pub use ratchet::{Ratchet, RatchetPolicy};
 pub use secret::Secret;
-pub use session::{ClientHandshake, ServerHandshake, Session, Step, Version, select_alpn};
+pub use session::{ClientHandshake, ServerHandshake, Session, Step, Version};
 pub use table::Table;
+
+/// Locks `mutex` even if a thread panicked while holding it, so that one connection's panic does not
+/// spread to all. It is for state that no critical section leaves half changed.
+pub fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}

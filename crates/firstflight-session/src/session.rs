@@ -2,7 +2,7 @@
 
 use std::{fmt, sync::Arc};
 
-use crate::{ErrorKind, HandshakeError, Output};
+use crate::{HandshakeError, Output};
 
 /// The QUIC version that selects a handshake. A handshake binds it into its transcript.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash)]
@@ -87,21 +87,4 @@ pub trait ServerHandshake: Send + Sync + 'static {
     /// The state that waits for the client's first message. The client must get `parameters`, the
     /// encoded QUIC transport parameters, encrypted: they hold the stateless reset token.
     fn start(self: Arc<Self>, parameters: Vec<u8>) -> Box<dyn Session>;
-}
-
-/// The first of the server's application protocols that the client offers.
-///
-/// The result is `None` only if neither side names any.
-pub fn select_alpn<'a>(
-    server: &'a [Vec<u8>],
-    client: &[impl AsRef<[u8]>],
-) -> Result<Option<&'a [u8]>, HandshakeError> {
-    let offered = |alpn: &&Vec<u8>| client.iter().any(|offer| offer.as_ref() == *alpn);
-    match server.iter().find(offered) {
-        None if !(server.is_empty() && client.is_empty()) => Err(HandshakeError::new(
-            ErrorKind::UnknownAlpn,
-            "the server speaks none of the client's ALPN protocols",
-        )),
-        chosen => Ok(chosen.map(Vec::as_slice)),
-    }
 }

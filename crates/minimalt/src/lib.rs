@@ -6,8 +6,7 @@
 //! Bernstein and Lange, *MinimaLT: Minimal-latency Networking Through Better Security*.
 //!
 //! ```
-//! use firstflight_record::Identity;
-//! use minimalt::{Client, Policy, Server, Settings};
+//! use minimalt::{Client, Identity, Policy, Server, Settings};
 //!
 //! # #[tokio::main(flavor = "current_thread")]
 //! # async fn main() -> Result<(), Box<dyn std::error::Error>> {
@@ -47,18 +46,24 @@ mod settings;
 mod transport;
 mod tunnel;
 
-use std::{
-    sync::{Mutex, MutexGuard, PoisonError},
-    time::Duration,
-};
+use std::time::Duration;
 
-use firstflight_session::Version;
+use firstflight_session::{Version, lock};
+// What a user of any of the handshakes needs, under the same names in each crate.
+#[doc(no_inline)]
+pub use firstflight_record::{Id, Identity, Record};
+#[doc(no_inline)]
+pub use firstflight_session::{
+    ErrorKind, HandshakeError, PeerIdentity, Ratchet, RatchetPolicy,
+    adapter::{Negotiated, client_endpoint, endpoint_config, server_endpoint},
+    aead::Cipher,
+};
 
 pub use self::{
     driver::{BoxError, Client, Connection, Listener, Receiver, Request, Sender, Server, Tunnel},
     error::{Cause, Error, Refusal},
     exchange::{Policy, SetupError},
-    session::{ClientConfig, PublishedKey, ServerConfig},
+    session::{ClientConfig, RecordSection, ServerConfig},
     settings::Settings,
     tunnel::Destination,
 };
@@ -68,8 +73,3 @@ pub const VERSION: Version = Version(0x4646_4d01);
 
 /// A record is valid from this long before it is signed, for clients whose clocks are behind.
 const CLOCK_SKEW: Duration = Duration::from_secs(300);
-
-/// A panic in one task does not take every other user of the lock with it.
-fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
-}

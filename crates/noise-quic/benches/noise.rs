@@ -15,27 +15,24 @@ const BUDGET: Duration = Duration::from_secs(5);
 fn noise(client: impl FnOnce(ClientConfig) -> ClientConfig) -> Setup {
     let key = PrivateKey::generate();
     Setup::new(
-        client(ClientConfig::new(key.public_key())),
-        ServerConfig::new(key),
+        client(ClientConfig::for_keys([key.public_key()])),
+        ServerConfig::from_key(key),
     )
 }
 
 fn sealed() -> Setup {
     let (key, front) = (PrivateKey::generate(), PrivateKey::generate());
-    let client = ClientConfig::new(key.public_key()).with_front_key(front.public_key());
-    let server = ServerConfig::new(key);
+    let client = ClientConfig::for_keys([key.public_key()]).with_front_key(front.public_key());
+    let server = ServerConfig::from_key(key);
     server.keyring().set(Slot::Front, front);
     Setup::new(client, server)
 }
 
 fn with_ids() -> Setup {
     let service = Identity::generate();
-    let client = ClientConfig::for_ids(&[service.id()], None, Some(&Identity::generate()));
-    let server = ServerConfig::from_credential(&service.into());
-    Setup::new(
-        client.expect("there is one id"),
-        server.expect("the key is in memory"),
-    )
+    let client = ClientConfig::new([service.id()]).with_identity(Identity::generate());
+    let server = ServerConfig::new(service);
+    Setup::new(client, server.expect("the key is in memory"))
 }
 
 fn main() {

@@ -45,7 +45,7 @@ fn sent(out: Output) -> Vec<Vec<u8>> {
 
 /// A client that has stolen the server's key, and with it writes message 1 in the victim's name.
 fn impersonator(server_key: &PrivateKey, victim: &PrivateKey) -> ClientConfig {
-    let mut client = ClientConfig::new(server_key.public_key());
+    let mut client = ClientConfig::for_keys([server_key.public_key()]);
     client.servers[0].local = Arc::new(Static {
         key: PrivateKey {
             public: victim.public,
@@ -61,7 +61,7 @@ fn impersonator(server_key: &PrivateKey, victim: &PrivateKey) -> ClientConfig {
 fn the_servers_key_does_not_let_a_thief_pass_for_a_client() {
     let (key, victim) = (PrivateKey::generate(), PrivateKey::generate());
     let client = impersonator(&key, &victim);
-    let server = ServerConfig::new(key)
+    let server = ServerConfig::from_key(key)
         .with_allowed_clients(move |peer| *peer == victim.public_key().into());
     let mut pair = pair(client, server);
     pair.start().unwrap();
@@ -103,7 +103,7 @@ fn a_thief_cannot_confirm_by_guessing_or_by_reflecting() {
         Arc::new(impersonator(&key, &victim))
             .start("", &[], &mut hello)
             .unwrap();
-        let server = Arc::new(ServerConfig::new(key.clone())).start(Vec::new());
+        let server = Arc::new(ServerConfig::from_key(key.clone())).start(Vec::new());
         let Ok(Step::Expect(server)) = server.receive(&sent(hello)[0], &mut flight) else {
             panic!("message 1 should have passed");
         };
@@ -123,10 +123,10 @@ fn a_thief_cannot_confirm_by_guessing_or_by_reflecting() {
 #[test]
 fn a_client_cannot_claim_an_id_that_is_not_its_key() {
     let key = PrivateKey::generate();
-    let mut client = ClientConfig::new(key.public_key()).with_key(PrivateKey::generate());
+    let mut client = ClientConfig::for_keys([key.public_key()]).with_key(PrivateKey::generate());
     client.id = Some(Identity::generate().id());
     assert_eq!(
-        refusal(client, ServerConfig::new(key)),
+        refusal(client, ServerConfig::from_key(key)),
         ErrorKind::BadCredential
     );
 }
@@ -134,8 +134,8 @@ fn a_client_cannot_claim_an_id_that_is_not_its_key() {
 #[test]
 fn the_dummy_key_is_never_an_identity() {
     let key = PrivateKey::generate();
-    let mut client = ClientConfig::new(key.public_key()).with_key(DUMMY.clone());
-    let server = ServerConfig::new(key).with_client_auth(ClientAuth::Required);
+    let mut client = ClientConfig::for_keys([key.public_key()]).with_key(DUMMY.clone());
+    let server = ServerConfig::from_key(key).with_client_auth(ClientAuth::Required);
     assert_eq!(
         refusal(client.clone(), server.clone()),
         ErrorKind::ClientRefused
@@ -147,7 +147,7 @@ fn the_dummy_key_is_never_an_identity() {
 #[test]
 fn a_low_order_static_key_is_refused() {
     let key = PrivateKey::generate();
-    let mut client = ClientConfig::new(key.public_key());
+    let mut client = ClientConfig::for_keys([key.public_key()]);
     client.servers[0].local = Arc::new(Static {
         key: PrivateKey {
             public: x25519::PublicKey([0; 32]),
@@ -156,7 +156,10 @@ fn a_low_order_static_key_is_refused() {
         usual_peer: key.public,
         shared: Ok(Secret::new([0; 32])).into(),
     });
-    assert_eq!(refusal(client, ServerConfig::new(key)), ErrorKind::WeakKey);
+    assert_eq!(
+        refusal(client, ServerConfig::from_key(key)),
+        ErrorKind::WeakKey
+    );
 }
 
 #[test]
@@ -164,8 +167,8 @@ fn a_static_key_has_one_spelling() {
     let key = PrivateKey::generate();
     for mut alias in [DUMMY.clone(), PrivateKey::generate()] {
         alias.public.0[31] |= 0x80;
-        let client = ClientConfig::new(key.public_key()).with_key(alias);
-        let server = ServerConfig::new(key.clone()).with_client_auth(ClientAuth::Required);
+        let client = ClientConfig::for_keys([key.public_key()]).with_key(alias);
+        let server = ServerConfig::from_key(key.clone()).with_client_auth(ClientAuth::Required);
         assert_eq!(refusal(client, server), ErrorKind::WeakKey);
     }
 
@@ -180,7 +183,7 @@ fn a_static_key_has_one_spelling() {
 #[test]
 fn a_sealed_route_is_of_no_use_under_another_first_message() {
     let (key, front) = (PrivateKey::generate(), PrivateKey::generate());
-    let victim = ClientConfig::new(key.public_key()).with_front_key(front.public_key());
+    let victim = ClientConfig::for_keys([key.public_key()]).with_front_key(front.public_key());
     let mut out = Output::default();
     Arc::new(victim)
         .start("hidden.test", &[], &mut out)
@@ -192,7 +195,7 @@ fn a_sealed_route_is_of_no_use_under_another_first_message() {
         Static::new(DUMMY.clone(), key.public),
         Env::default().random,
     );
-    let server = Arc::new(ServerConfig::new(key));
+    let server = Arc::new(ServerConfig::from_key(key));
     server.keyring().set(Slot::Front, front);
     let answer = |hello: &[u8]| {
         let session = server.clone().start(Vec::new());

@@ -7,20 +7,21 @@ use std::sync::Arc;
 
 use firstflight_record::{Chain, Delegation, Id, Identity, Record};
 use firstflight_session::{
-    ClientHandshake, Env, ErrorKind, HandshakeError, Output, PeerIdentity, RatchetPolicy, Session,
-    Side, Step, Version, adapter,
+    ClientHandshake, Env, ErrorKind, HandshakeError, MAX_ALPNS, Output, PeerIdentity,
+    RatchetPolicy, Session, Side, Step, Version, adapter,
     aead::Cipher,
+    check_alpn,
     codec::{DecodeError, Reader},
-    x25519,
+    collect_alpns, x25519,
 };
 
 use crate::{
-    KeyError, PrivateKey, PublicKey, VERSION,
+    PrivateKey, PublicKey, VERSION,
     key::DUMMY,
     noise::{Noise, Prologue},
     resolver::Static,
     schedule::Schedule,
-    wire::{self, Answer, Hello, Hint, MAX_ALPNS, MAX_SERVER_KEYS, Offer, Reply, Route, Tie},
+    wire::{self, Answer, Hello, Hint, MAX_SERVER_KEYS, Offer, Reply, Route, Tie},
 };
 
 /// How a client connects to one server. It converts into a [`quinn::ClientConfig`].
@@ -30,7 +31,7 @@ use crate::{
 /// ```
 /// # use noise_quic::{ClientConfig, PrivateKey};
 /// let server = "hSDwCYkwp1R0i33ctD73Wg2/Og0mOBr066SpjqqbTmo=".parse()?;
-/// let config: quinn::ClientConfig = ClientConfig::new(server)
+/// let config: quinn::ClientConfig = ClientConfig::for_keys([server])
 ///     .with_key(PrivateKey::generate())
 ///     .with_alpns(["sync/1"])
 ///     .into();
@@ -58,10 +59,14 @@ pub(crate) struct Pinned {
 }
 
 impl Pinned {
-    fn new(key: x25519::PublicKey, chain: Option<Chain>) -> Self {
+    fn of_chain(own: PrivateKey, chain: Chain) -> Self {
+        Self::new(own, chain.signing_key().to_x25519(), Some(chain))
+    }
+
+    fn new(own: PrivateKey, key: x25519::PublicKey, chain: Option<Chain>) -> Self {
         let hint = wire::hint(&key, chain.as_ref().map(Chain::id).as_ref());
         Self {
-            local: Static::new(DUMMY.clone(), key),
+            local: Static::new(own, key),
             chain,
             hint,
         }
@@ -98,65 +103,27 @@ impl Pinned {
 }
 
 impl ClientConfig {
-    /// An anonymous client of the server that holds `server`.
-    pub fn new(server: PublicKey) -> Self {
-        Self::pinning(vec![Pinned::new(server.0, None)])
-    }
-
-    /// An anonymous client of a server that holds any one of up to 8 keys.
+    /// An anonymous client of a server that has one of these ids, of which there are 1 to 8.
     ///
     /// It tries them all in its first flight, at the cost of one more key and exchange each.
-    pub fn for_any_of(servers: &[PublicKey]) -> Result<Self, KeyError> {
-        Self::pinning_some(
-            servers
-                .iter()
-                .map(|server| Pinned::new(server.0, None))
-                .collect(),
-        )
-    }
-
-    /// A client of a server made with [`from_credential`](crate::ServerConfig::from_credential) for
-    /// one of up to 8 `trusted` ids. With an `identity`, the client authenticates.
-    ///
-    /// A delegated node can be reached only with its `record`, which names its node key.
     ///
     /// ```
-    /// # use firstflight_record::Identity;
-    /// # use noise_quic::{ClientConfig, ServerConfig};
+    /// use noise_quic::{ClientConfig, Identity, ServerConfig};
+    ///
     /// let service = Identity::generate();
-    /// let server = ServerConfig::from_credential(&(&service).into())?;
-    /// let client = ClientConfig::for_ids(&[service.id()], None, Some(&Identity::generate()))?;
+    /// let client = ClientConfig::new([service.id()]).with_identity(Identity::generate());
+    /// let server = ServerConfig::new(service)?;
     /// # Ok::<(), noise_quic::KeyError>(())
     /// ```
-    pub fn for_ids(
-        trusted: &[Id],
-        record: Option<&Record>,
-        identity: Option<&Identity>,
-    ) -> Result<Self, KeyError> {
-        if record.is_some_and(|record| !trusted.contains(&record.id())) {
-            return Err(KeyError::UntrustedRecord);
-        }
-        let pin = |&id: &Id| {
-            let chain = record
-                .filter(|record| record.id() == id)
-                .map_or(id.into(), |record| *record.chain());
-            Pinned::new(chain.signing_key().to_x25519(), Some(chain))
-        };
-        let config = Self::pinning_some(trusted.iter().map(pin).collect())?;
-        Ok(match identity {
-            Some(identity) => Self {
-                id: Some(identity.id()),
-                ..config.with_key(PrivateKey::of(identity))
-            },
-            None => config,
-        })
+    pub fn new(trusted: impl IntoIterator<Item = Id>) -> Self {
+        let pin = |id: Id| Pinned::of_chain(DUMMY.clone(), id.into());
+        Self::pinning(trusted.into_iter().map(pin).collect())
     }
 
-    fn pinning_some(servers: Vec<Pinned>) -> Result<Self, KeyError> {
-        match servers.len() {
-            1..=MAX_SERVER_KEYS => Ok(Self::pinning(servers)),
-            _ => Err(KeyError::ServerCount),
-        }
+    /// Like [`Self::new`], for a server that holds one of these raw keys.
+    pub fn for_keys(trusted: impl IntoIterator<Item = PublicKey>) -> Self {
+        let pin = |key: PublicKey| Pinned::new(DUMMY.clone(), key.0, None);
+        Self::pinning(trusted.into_iter().map(pin).collect())
     }
 
     fn pinning(servers: Vec<Pinned>) -> Self {
@@ -171,7 +138,35 @@ impl ClientConfig {
         }
     }
 
-    /// Authenticates with `key`.
+    /// Proves `identity` to the server, in place of any raw key. Without one the client is anonymous.
+    #[must_use]
+    pub fn with_identity(self, identity: impl Into<Option<Identity>>) -> Self {
+        match identity.into() {
+            Some(identity) => Self {
+                id: Some(identity.id()),
+                ..self.with_key(PrivateKey::of(&identity))
+            },
+            None => self.with_key(DUMMY.clone()),
+        }
+    }
+
+    /// Takes the server's node key from its record. A delegated node can be reached no other way.
+    ///
+    /// A record that is not from a trusted id is ignored.
+    #[must_use]
+    pub fn with_record(mut self, record: impl Into<Option<Record>>) -> Self {
+        let Some(record) = record.into() else {
+            return self;
+        };
+        for server in &mut self.servers {
+            if server.id() == Some(record.id()) {
+                *server = Pinned::of_chain(server.local.key.clone(), *record.chain());
+            }
+        }
+        self
+    }
+
+    /// Authenticates with a raw `key`, in place of any identity.
     #[must_use]
     pub fn with_key(mut self, key: PrivateKey) -> Self {
         for server in &mut self.servers {
@@ -193,10 +188,7 @@ impl ClientConfig {
     #[must_use]
     pub fn with_alpns(self, alpns: impl IntoIterator<Item = impl AsRef<[u8]>>) -> Self {
         Self {
-            alpns: alpns
-                .into_iter()
-                .map(|alpn| alpn.as_ref().to_vec())
-                .collect(),
+            alpns: collect_alpns(alpns),
             ..self
         }
     }
@@ -252,6 +244,10 @@ impl ClientHandshake for ClientConfig {
     ) -> Result<Box<dyn Session>, HandshakeError> {
         if self.alpns.len() > MAX_ALPNS {
             return Err(DecodeError::TooLarge("ALPN list").into());
+        }
+        if !(1..=MAX_SERVER_KEYS).contains(&self.servers.len()) {
+            let detail = "a Noise client needs from 1 to 8 server keys";
+            return Err(HandshakeError::new(ErrorKind::Unsupported, detail));
         }
         let (route, tie) = self.route(name)?;
         let offer = Offer {
@@ -312,15 +308,9 @@ impl Session for ExpectReply {
 
         let answer = Answer::decode(&payload)?;
         let identity = server.identity(answer.delegation, &config.env)?;
-        match answer.alpn {
-            Some(alpn) if config.alpns.iter().any(|offered| offered == alpn) => out.alpn(alpn),
-            None if config.alpns.is_empty() => {}
-            _ => {
-                return Err(HandshakeError::new(
-                    ErrorKind::UnknownAlpn,
-                    "the server chose no protocol on offer",
-                ));
-            }
+        check_alpn(&config.alpns, answer.alpn)?;
+        if let Some(alpn) = answer.alpn {
+            out.alpn(alpn);
         }
         out.peer_parameters(answer.parameters);
         out.handshake_secrets(schedule.handshake_secrets(answer.cipher));

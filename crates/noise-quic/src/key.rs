@@ -40,12 +40,6 @@ pub enum KeyError {
         "Noise needs the private key itself, which this signer keeps: delegate to a key in memory"
     )]
     HeldBySigner,
-    /// There are no server keys to try, or too many.
-    #[error("a client needs from 1 to 8 server keys")]
-    ServerCount,
-    /// The record is not from a trusted id.
-    #[error("the record is for an identity that is not trusted")]
-    UntrustedRecord,
 }
 
 /// A static private key. It is erased when its last clone is dropped, and never printed.

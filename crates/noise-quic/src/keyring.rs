@@ -55,13 +55,13 @@ impl From<PrivateKey> for ServerKey {
     }
 }
 
-impl TryFrom<&Credential> for ServerKey {
+impl TryFrom<Credential> for ServerKey {
     type Error = KeyError;
 
     /// The key follows [`Credential::renew`] by itself.
-    fn try_from(credential: &Credential) -> Result<Self, KeyError> {
+    fn try_from(credential: Credential) -> Result<Self, KeyError> {
         let secret = credential.signer().x25519().ok_or(KeyError::HeldBySigner)?;
-        Ok(Self::new(PrivateKey::new(secret), Some(credential.clone())))
+        Ok(Self::new(PrivateKey::new(secret), Some(credential)))
     }
 }
 

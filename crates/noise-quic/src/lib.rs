@@ -12,8 +12,8 @@
 //! let (server_key, client_key) = (PrivateKey::generate(), PrivateKey::generate());
 //! let friend = PeerIdentity::from(client_key.public_key());
 //!
-//! let dial = ClientConfig::new(server_key.public_key()).with_key(client_key);
-//! let accept = ServerConfig::new(server_key).with_allowed_clients(move |peer| *peer == friend);
+//! let dial = ClientConfig::for_keys([server_key.public_key()]).with_key(client_key);
+//! let accept = ServerConfig::from_key(server_key).with_allowed_clients(move |peer| *peer == friend);
 //! let server = noise_quic::server_endpoint("127.0.0.1:0".parse()?, accept)?;
 //! let client = noise_quic::client_endpoint("127.0.0.1:0".parse()?, dial)?;
 //!
@@ -25,35 +25,43 @@
 //! # Ok(()) }
 //! ```
 //!
+//! Those are raw X25519 keys. [`ClientConfig::new`] and [`ServerConfig::new`] take the Ed25519
+//! identities that the other firstflight handshakes use.
+//!
 //! The design follows *nQUIC: Noise-Based QUIC Packet Protection*. Nothing here has been audited.
 
 #![forbid(unsafe_code)]
 
 #[cfg(test)]
 mod attacks;
+#[cfg(test)]
+mod cacophony;
 mod client;
 mod key;
 mod keyring;
 mod noise;
-#[doc(hidden)]
-pub mod resolver;
+mod resolver;
 mod schedule;
 mod server;
 mod wire;
 
-pub use client::ClientConfig;
 use firstflight_session::Version;
-pub use firstflight_session::adapter::{Negotiated, client_endpoint, server_endpoint};
-pub use firstflight_session::{ErrorKind, HandshakeError, PeerIdentity, Ratchet, RatchetPolicy};
-pub use key::{KeyError, PrivateKey, PublicKey};
-pub use keyring::{Keyring, ServerKey, Slot};
-pub use server::{ClientAuth, ServerConfig};
+// What a user of any of the handshakes needs, under the same names in each crate.
+#[doc(no_inline)]
+pub use firstflight_record::{Id, Identity, Record};
+#[doc(no_inline)]
+pub use firstflight_session::{
+    ErrorKind, HandshakeError, PeerIdentity, Ratchet, RatchetPolicy,
+    adapter::{Negotiated, client_endpoint, endpoint_config, server_endpoint},
+    aead::Cipher,
+};
+
+pub use self::{
+    client::ClientConfig,
+    key::{KeyError, PrivateKey, PublicKey},
+    keyring::{Keyring, ServerKey, Slot},
+    server::{ClientAuth, ServerConfig},
+};
 
 /// The QUIC version that selects this handshake.
 pub const VERSION: Version = Version(0x4646_4e01);
-
-/// The configuration for a [`quinn::Endpoint`] that you build yourself, which must know
-/// [`VERSION`].
-pub fn endpoint_config() -> quinn::EndpointConfig {
-    firstflight_session::adapter::endpoint_config([VERSION])
-}

@@ -1,4 +1,4 @@
-//! The primitives that snow runs on. It is public only so that test vectors can pass through it.
+//! The primitives that snow runs on.
 //!
 //! Unlike snow's own, these erase the private keys that they hold, refuse low-order shares, take
 //! their randomness from the caller, and do not repeat work that depends on static keys alone.
@@ -19,7 +19,7 @@ use crate::PrivateKey;
 
 /// A static key, which remembers its exchange with the one peer that it expects to meet again.
 #[derive(Debug)]
-pub struct Static {
+pub(crate) struct Static {
     pub(crate) key: PrivateKey,
     pub(crate) usual_peer: x25519::PublicKey,
     pub(crate) shared: OnceLock<Result<Secret, x25519::LowOrder>>,
@@ -27,7 +27,7 @@ pub struct Static {
 
 impl Static {
     /// Pairs `key` with `usual_peer`. Their exchange is computed when it is first needed.
-    pub fn new(key: PrivateKey, usual_peer: x25519::PublicKey) -> Arc<Self> {
+    pub(crate) fn new(key: PrivateKey, usual_peer: x25519::PublicKey) -> Arc<Self> {
         Arc::new(Self {
             key,
             usual_peer,
@@ -46,7 +46,7 @@ impl Static {
 }
 
 /// A builder for `protocol` on these primitives, with its local static key set if there is one.
-pub fn builder<'a>(
+pub(crate) fn builder<'a>(
     protocol: NoiseParams,
     local: Option<&'a Arc<Static>>,
     random: &Arc<dyn Random>,

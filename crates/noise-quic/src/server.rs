@@ -9,8 +9,8 @@ use std::{fmt, sync::Arc};
 use firstflight_record::{Credential, Id};
 use firstflight_session::{
     Env, ErrorKind, HandshakeError, Output, PeerIdentity, RatchetPolicy, ServerHandshake, Session,
-    Side, Step, Version, adapter::Handshakes, aead::Cipher, codec::DecodeError, select_alpn,
-    x25519,
+    Side, Step, Version, adapter::Handshakes, aead::Cipher, codec::DecodeError, collect_alpns,
+    select_alpn, x25519,
 };
 
 use crate::{
@@ -44,7 +44,7 @@ type Filter = Arc<dyn Fn(&PeerIdentity) -> bool + Send + Sync>;
 ///
 /// ```
 /// # use noise_quic::{ClientAuth, PrivateKey, ServerConfig};
-/// let config: quinn::ServerConfig = ServerConfig::new(PrivateKey::generate())
+/// let config: quinn::ServerConfig = ServerConfig::from_key(PrivateKey::generate())
 ///     .with_alpns(["sync/1"])
 ///     .with_client_auth(ClientAuth::Required)
 ///     .into();
@@ -60,17 +60,19 @@ pub struct ServerConfig {
 }
 
 impl ServerConfig {
-    /// A server that answers to any host name with `key`, and lets any client in.
-    pub fn new(key: impl Into<ServerKey>) -> Self {
-        let keyring = Keyring::new();
-        keyring.set(Slot::AnyName, key);
-        Self::from_keyring(keyring)
+    /// A server that answers to any host name with `credential`, and lets any client in.
+    ///
+    /// It fails if the credential's signer does not give out its key.
+    pub fn new(credential: impl Into<Credential>) -> Result<Self, KeyError> {
+        ServerKey::try_from(credential.into()).map(Self::from_key)
     }
 
     /// Like [`Self::new`], for clients that use
-    /// [`ClientConfig::for_ids`](crate::ClientConfig::for_ids).
-    pub fn from_credential(credential: &Credential) -> Result<Self, KeyError> {
-        ServerKey::try_from(credential).map(Self::new)
+    /// [`ClientConfig::for_keys`](crate::ClientConfig::for_keys).
+    pub fn from_key(key: impl Into<ServerKey>) -> Self {
+        let keyring = Keyring::new();
+        keyring.set(Slot::AnyName, key);
+        Self::from_keyring(keyring)
     }
 
     /// A server with a key for each host name, or with a front key.
@@ -121,10 +123,7 @@ impl ServerConfig {
     #[must_use]
     pub fn with_alpns(self, alpns: impl IntoIterator<Item = impl AsRef<[u8]>>) -> Self {
         Self {
-            alpns: alpns
-                .into_iter()
-                .map(|alpn| alpn.as_ref().to_vec())
-                .collect(),
+            alpns: collect_alpns(alpns),
             ..self
         }
     }

@@ -2,6 +2,7 @@
 
 use firstflight_record::Id;
 use firstflight_session::{
+    MAX_ALPNS,
     aead::Cipher,
     codec::{DecodeError, Put, Reader},
     kdf, x25519,
@@ -9,7 +10,6 @@ use firstflight_session::{
 
 /// The most server keys that a client may try at once.
 pub(crate) const MAX_SERVER_KEYS: usize = 8;
-pub(crate) const MAX_ALPNS: usize = 32;
 const MAX_NAME_LEN: usize = 255;
 /// Every sealed route is padded to the longest, so that its length says nothing.
 const SEALED_ROUTE_LEN: usize =

@@ -11,7 +11,7 @@ use firstflight_record::{CertificateDer, Chain, FileError, Id, TextError, Utc, a
 use firstflight_session::codec::{DecodeError, Put, Reader};
 use firstflight_session::kdf::{self, Hash};
 
-use crate::{Curve, DhKey, Error, Period, PublicKey};
+use crate::{Curve, Error, Period, PrivateKey, PublicKey};
 
 const FORMAT: u8 = 1;
 const CERTIFICATE: u8 = 1;
@@ -263,8 +263,8 @@ impl Credential {
     }
 
     /// The Diffie-Hellman key.
-    pub fn key(&self) -> &PublicKey {
-        &self.0.key
+    pub fn public_key(&self) -> PublicKey {
+        self.0.key
     }
 
     /// When the credential itself says that it is valid. A delegation for a nonce has no period.
@@ -360,13 +360,13 @@ fn certificate(_: Vec<CertificateDer<'static>>) -> Result<(PublicKey, Body), Err
 #[derive(Clone, Debug)]
 pub struct CertifiedKey {
     credential: Credential,
-    key: Arc<DhKey>,
+    key: Arc<PrivateKey>,
 }
 
 impl CertifiedKey {
     /// Pairs the two, if the credential is for this key.
-    pub fn new(credential: Credential, key: DhKey) -> Result<Self, Error> {
-        if credential.key() != key.public() {
+    pub fn new(credential: Credential, key: PrivateKey) -> Result<Self, Error> {
+        if credential.public_key() != key.public_key() {
             return Err(Error::KeyMismatch);
         }
         Ok(Self {
@@ -378,7 +378,7 @@ impl CertifiedKey {
     /// Reads a credential file and a key file, which may be one file with both.
     pub fn load(credential: impl AsRef<Path>, key: impl AsRef<Path>) -> Result<Self, FileError> {
         let (path, key_path) = (credential.as_ref(), key.as_ref());
-        Self::new(Credential::load(path)?, DhKey::load(key_path)?).map_err(|error| {
+        Self::new(Credential::load(path)?, PrivateKey::load(key_path)?).map_err(|error| {
             FileError::invalid(
                 path,
                 TextError::new(format!("{error} than {}", key_path.display())),
@@ -391,18 +391,18 @@ impl CertifiedKey {
         &self.credential
     }
 
-    pub(crate) fn key(&self) -> &Arc<DhKey> {
+    pub(crate) fn key(&self) -> &Arc<PrivateKey> {
         &self.key
     }
 
     #[cfg(feature = "tls")]
     pub(crate) fn curve(&self) -> Curve {
-        self.key.public().curve()
+        self.key.public_key().curve()
     }
 
     /// What an impostor has: someone's credential, and a key of its own.
     #[cfg(test)]
-    pub(crate) fn mismatched(credential: Credential, key: DhKey) -> Self {
+    pub(crate) fn mismatched(credential: Credential, key: PrivateKey) -> Self {
         Self {
             credential,
             key: Arc::new(key),

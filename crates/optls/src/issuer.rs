@@ -14,13 +14,13 @@ use crate::{Credential, Error, Period, PublicKey, Role};
 /// use std::time::Duration;
 ///
 /// use firstflight_record::Identity;
-/// use optls::{Credential, Curve, DhKey, Issuer, Period, Role};
+/// use optls::{Credential, Curve, PrivateKey, Issuer, Period, Role};
 ///
 /// let dir = tempfile::tempdir()?;
 /// let path = dir.path().join("server.credential");
-/// let (issuer, key) = (Issuer::from(Identity::generate()), DhKey::generate(Curve::X25519));
+/// let (issuer, key) = (Issuer::from(Identity::generate()), PrivateKey::generate(Curve::X25519));
 /// let day = Duration::from_secs(86_400);
-/// issuer.delegate(key.public(), Role::Server, Period::from_now(day))?.save(&path)?;
+/// issuer.delegate(key.public_key(), Role::Server, Period::from_now(day))?.save(&path)?;
 ///
 /// // Later.
 /// issuer.renew(&Credential::load(&path)?, Period::from_now(7 * day))?.save(&path)?;
@@ -40,7 +40,7 @@ impl Issuer {
     /// Delegates to `key` for a period of at most [`Period::MAX_DELEGATION`].
     pub fn delegate(
         &self,
-        key: &PublicKey,
+        key: PublicKey,
         role: Role,
         period: Period,
     ) -> Result<Credential, Error> {
@@ -52,7 +52,7 @@ impl Issuer {
     ///
     /// `old` must be this issuer's own, and `period` must start before `old` ends. So a file that
     /// was swapped brings in no foreign key and no retired one. It can bring in any key whose
-    /// delegation is still valid: if others can write the file, check [`Credential::key`] first.
+    /// delegation is still valid: if others can write the file, check [`Credential::public_key`] first.
     ///
     /// The limit of 7 days runs from a key's last renewal. To be rid of a key, stop renewing it.
     pub fn renew(&self, old: &Credential, period: Period) -> Result<Credential, Error> {
@@ -74,15 +74,15 @@ impl Issuer {
         }
         crate::trust::check_signature(old)?;
         old.check_renewable(period)?;
-        self.delegate(old.key(), statement.role, period)
+        self.delegate(old.public_key(), statement.role, period)
     }
 
     /// The wire form of a delegation.
-    pub(crate) fn sign(&self, key: &PublicKey, role: Role, bound: Bound) -> Result<Vec<u8>, Error> {
+    pub(crate) fn sign(&self, key: PublicKey, role: Role, bound: Bound) -> Result<Vec<u8>, Error> {
         let statement = |signer| {
             Statement {
                 role,
-                key: *key,
+                key,
                 bound,
                 signer,
             }

@@ -8,7 +8,7 @@
 //!   [`ClientConfig`] and [`ServerConfig`].
 //! - `draft-ietf-tls-semistatic-dh`, as a plug-in to unmodified rustls: the `tls` module.
 //!
-//! Both use the same credentials. An [`Issuer`] makes a [`Credential`] for a [`DhKey`], the two
+//! Both use the same credentials. An [`Issuer`] makes a [`Credential`] for a [`PrivateKey`], the two
 //! together are a [`CertifiedKey`], and the peer checks it against its [`Trust`].
 //!
 //! Nothing here has been audited. OPTLS's early data can be replayed and is not forward secret, so
@@ -17,22 +17,21 @@
 //! ```
 //! use std::time::Duration;
 //!
-//! use firstflight_record::Identity;
-//! use firstflight_session::adapter::{client_endpoint, server_endpoint};
-//! use optls::{CertifiedKey, ClientConfig, Curve, DhKey, Issuer, Period, Role, ServerConfig};
+//! use optls::{CertifiedKey, ClientConfig, Curve, Identity, Issuer, Period, PrivateKey, Role};
+//! use optls::{ServerConfig, client_endpoint, server_endpoint};
 //!
 //! # #[tokio::main(flavor = "current_thread")]
 //! # async fn main() -> Result<(), Box<dyn std::error::Error>> {
 //! // Offline, once a day.
-//! let (identity, key) = (Identity::generate(), DhKey::generate(Curve::X25519));
+//! let (identity, key) = (Identity::generate(), PrivateKey::generate(Curve::X25519));
 //! let period = Period::from_now(Duration::from_secs(2 * 86_400));
-//! let credential = Issuer::from(&identity).delegate(key.public(), Role::Server, period)?;
+//! let credential = Issuer::from(&identity).delegate(key.public_key(), Role::Server, period)?;
 //!
 //! // The server, which never sees the identity's private key.
 //! let config = ServerConfig::new(CertifiedKey::new(credential, key)?);
 //! let server = server_endpoint("127.0.0.1:0".parse()?, config)?;
 //!
-//! let client = client_endpoint("127.0.0.1:0".parse()?, ClientConfig::new(identity.id()))?;
+//! let client = client_endpoint("127.0.0.1:0".parse()?, ClientConfig::new([identity.id()]))?;
 //! let connecting = client.connect(server.local_addr()?, "localhost")?;
 //! let accepting = async { server.accept().await.expect("the endpoint is open").await };
 //! tokio::try_join!(connecting, accepting)?;
@@ -60,10 +59,20 @@ mod trust;
 #[cfg(feature = "x509")]
 pub mod x509;
 
+// What a user of any of the handshakes needs, under the same names in each crate.
+#[doc(no_inline)]
+pub use firstflight_record::{Id, Identity, Record, Roots};
+#[doc(no_inline)]
+pub use firstflight_session::{
+    ErrorKind, HandshakeError, PeerIdentity, Ratchet, RatchetPolicy,
+    adapter::{Negotiated, client_endpoint, endpoint_config, server_endpoint},
+    aead::Cipher,
+};
+
 pub use self::credential::{CertifiedKey, Credential, Role};
 pub use self::error::Error;
 pub use self::issuer::Issuer;
-pub use self::key::{Curve, DhKey, PublicKey};
+pub use self::key::{Curve, PrivateKey, PublicKey};
 pub use self::period::Period;
 pub use self::session::{
     Cache, ClientConfig, Details, Mode, Psk, ServerConfig, ServerKey, VERSION,

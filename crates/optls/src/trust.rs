@@ -10,9 +10,9 @@ use firstflight_session::kdf::{self, Hash};
 use firstflight_session::{PeerIdentity, UnixTime, x25519};
 
 use crate::credential::{Body, Bound, Delegator, Owner, Statement};
-#[cfg(feature = "x509")]
-use crate::x509;
 use crate::{Credential, Error, Period, PublicKey, Role, VERSION};
+#[cfg(feature = "x509")]
+use crate::{Roots, x509};
 
 /// How long the resumptions of a connection may go on, if a delegation for its nonce began it.
 const NONCE_STANDING: Duration = Duration::from_secs(3600);
@@ -28,13 +28,13 @@ const SECTION_FORMAT: u8 = 1;
 ///
 /// use firstflight_record::Identity;
 /// use firstflight_session::UnixTime;
-/// use optls::{Curve, DhKey, Error, Issuer, Period, Role, Trust};
+/// use optls::{Curve, PrivateKey, Error, Issuer, Period, Role, Trust};
 ///
-/// let (identity, key) = (Identity::generate(), DhKey::generate(Curve::X25519));
+/// let (identity, key) = (Identity::generate(), PrivateKey::generate(Curve::X25519));
 /// let (now, hour) = (UnixTime::from_secs(1_800_000_000), Duration::from_secs(3600));
-/// let credential = Issuer::from(&identity).delegate(key.public(), Role::Server, Period::starting(now, hour))?;
+/// let credential = Issuer::from(&identity).delegate(key.public_key(), Role::Server, Period::starting(now, hour))?;
 ///
-/// let trust = Trust::from(identity.id());
+/// let trust = Trust::new([identity.id()]);
 /// assert_eq!(trust.verify_server(&credential, "example.net", now)?, identity.id().into());
 /// assert!(matches!(trust.verify_server(&credential, "example.net", now + hour), Err(Error::Expired { .. })));
 /// # Ok::<(), Error>(())
@@ -43,7 +43,7 @@ const SECTION_FORMAT: u8 = 1;
 pub struct Trust {
     ids: Arc<[Id]>,
     #[cfg(feature = "x509")]
-    roots: x509::Roots,
+    roots: Roots,
     /// Equal only for values that trust the same.
     digest: Hash,
 }
@@ -95,17 +95,30 @@ pub(crate) struct Verified {
 }
 
 impl Trust {
-    /// Also trusts the certificate authorities with these certificates.
-    #[cfg(feature = "x509")]
-    pub fn with_roots(
-        mut self,
-        roots: &[firstflight_record::CertificateDer<'_>],
-    ) -> Result<Self, Error> {
-        for root in roots {
-            self.roots.add(root)?;
-            self.digest = kdf::hash("optls trusted root", &[&self.digest, root]);
+    /// Trusts these identities.
+    pub fn new(trusted: impl IntoIterator<Item = Id>) -> Self {
+        let ids: Arc<[Id]> = trusted.into_iter().collect();
+        Self {
+            digest: digest(&ids, []),
+            ids,
+            #[cfg(feature = "x509")]
+            roots: Roots::default(),
         }
-        Ok(self)
+    }
+
+    /// Also trusts these certificate authorities, in place of any earlier ones.
+    #[cfg(feature = "x509")]
+    #[must_use]
+    pub fn with_roots(self, roots: Roots) -> Self {
+        let parts = roots.anchors().iter().flat_map(|root| {
+            let constraints = root.name_constraints.as_deref().unwrap_or_default();
+            [&*root.subject, &*root.subject_public_key_info, constraints]
+        });
+        Self {
+            digest: digest(&self.ids, parts),
+            roots,
+            ..self
+        }
     }
 
     /// Checks a credential as a client of `server_name` would, and says whom it stands for.
@@ -147,7 +160,7 @@ impl Trust {
         let mut standing = match credential.body() {
             #[cfg(feature = "x509")]
             Body::Certificate(chain, _) => {
-                self.roots.check(chain, x509::Use::Agree, subject, now)?
+                x509::check(&self.roots, chain, x509::Use::Agree, subject, now)?
             }
             Body::Delegation(statement, _) => {
                 let signer = self.check_signer(&statement.signer, subject, now)?;
@@ -164,7 +177,7 @@ impl Trust {
             now + Period::MAX_DELEGATION,
         ));
         Ok(Verified {
-            key: *credential.key(),
+            key: credential.public_key(),
             owner: credential.owner(),
             standing,
             is_reusable: credential.period().is_some(),
@@ -191,7 +204,7 @@ impl Trust {
             Delegator::Identity(chain) => Err(Error::WrongIdentity(chain.id())),
             #[cfg(feature = "x509")]
             Delegator::Certificate(chain, _) => {
-                self.roots.check(chain, x509::Use::Delegate, subject, now)
+                x509::check(&self.roots, chain, x509::Use::Delegate, subject, now)
             }
             #[cfg(not(feature = "x509"))]
             Delegator::Certificate(..) => Err(Error::needs_x509()),
@@ -221,6 +234,12 @@ impl Trust {
                 is_reusable: true,
             })
     }
+}
+
+fn digest<'a>(ids: &[Id], roots: impl IntoIterator<Item = &'a [u8]>) -> Hash {
+    let ids: Vec<u8> = ids.iter().flat_map(Id::as_bytes).copied().collect();
+    let roots = kdf::hash("optls trusted roots", &Vec::from_iter(roots));
+    kdf::hash("optls trust", &[&ids, &roots])
 }
 
 /// The record section that [`Trust::check_record`] reads.
@@ -269,23 +288,5 @@ fn check_terms(
         Bound::Period(period) => period.check_length().map(|()| *period),
         Bound::Nonce(signed) if Some(signed) == nonce => Ok(Period::new(now, now + NONCE_STANDING)),
         Bound::Nonce(_) => Err(Error::WrongNonce),
-    }
-}
-
-impl From<&[Id]> for Trust {
-    fn from(ids: &[Id]) -> Self {
-        let parts: Vec<&[u8]> = ids.iter().map(|id| &id.as_bytes()[..]).collect();
-        Self {
-            ids: ids.into(),
-            #[cfg(feature = "x509")]
-            roots: x509::Roots::default(),
-            digest: kdf::hash("optls trusted ids", &parts),
-        }
-    }
-}
-
-impl From<Id> for Trust {
-    fn from(id: Id) -> Self {
-        Self::from(&[id][..])
     }
 }

@@ -1,140 +1,26 @@
 //! noise-quic against cacophony's test vectors, and against a client on another Noise library.
 
-use std::fs;
 use std::path::Path;
 use std::process::Command;
-use std::sync::Arc;
 
 use anyhow::{Context, Result, ensure};
-use firstflight_record::Identity;
-use firstflight_session::{Random, x25519};
-use noise_quic::resolver::{self, Static};
+use firstflight_record::{Credential, Identity};
 use noise_quic::{Keyring, Negotiated, PeerIdentity, PrivateKey, ServerConfig, ServerKey, Slot};
-use serde_json::Value;
 
 use super::install;
 use crate::shell;
 
-/// Runs every vector in the file through the crate's own primitives, in both roles.
+/// The primitives are private to the crate, so the check is one of its own tests.
 pub(super) fn vectors(path: &Path) -> Result<()> {
-    let file: Value = serde_json::from_slice(&fs::read(path)?)?;
-    let vectors = file["vectors"]
-        .as_array()
-        .filter(|all| !all.is_empty())
-        .context("there are no vectors")?;
-    for vector in vectors {
-        let name = vector["protocol_name"]
-            .as_str()
-            .context("a vector has no name")?;
-        let count = check_vector(name, vector).context(name.to_owned())?;
-        println!("{name}: {count} messages and the handshake hash match");
-    }
+    let printed = shell::read(
+        shell::cargo()
+            .args(["test", "--quiet", "--package", "noise-quic", "--lib", "--"])
+            .args(["--ignored", "--nocapture", "cacophony"])
+            .env("NOISE_VECTORS", path),
+    )?;
+    print!("{printed}");
+    ensure!(printed.contains(" 1 passed"), "the test did not run");
     Ok(())
-}
-
-fn check_vector(name: &str, vector: &Value) -> Result<usize> {
-    let messages = vector["messages"]
-        .as_array()
-        .context("there are no messages")?;
-    let is_one_way = name.starts_with("Noise_N_");
-    let roles = |index: usize| {
-        if is_one_way || index.is_multiple_of(2) {
-            (0, 1)
-        } else {
-            (1, 0)
-        }
-    };
-    let mut numbered = messages.iter().enumerate();
-
-    let mut sides = [side(name, vector, "init")?, side(name, vector, "resp")?];
-    while !sides[0].is_handshake_finished() {
-        let (index, message) = numbered.next().context("the handshake is incomplete")?;
-        let (from, to) = roles(index);
-        expect(message, "payload", "ciphertext", |input, out| {
-            sides[from].write_message(input, out)
-        })?;
-        expect(message, "ciphertext", "payload", |input, out| {
-            sides[to].read_message(input, out)
-        })?;
-    }
-    let hash = bytes(vector, "handshake_hash")?;
-    ensure!(
-        sides.iter().all(|side| side.get_handshake_hash() == hash),
-        "the handshake hash differs"
-    );
-
-    let [initiator, responder] = sides;
-    let mut sides = [
-        initiator.into_transport_mode()?,
-        responder.into_transport_mode()?,
-    ];
-    for (index, message) in numbered {
-        let (from, to) = roles(index);
-        expect(message, "payload", "ciphertext", |input, out| {
-            sides[from].write_message(input, out)
-        })?;
-        expect(message, "ciphertext", "payload", |input, out| {
-            sides[to].read_message(input, out)
-        })?;
-    }
-    Ok(messages.len())
-}
-
-/// Requires `convert` to turn one field of `message` into another.
-fn expect(
-    message: &Value,
-    input: &str,
-    output: &str,
-    convert: impl FnOnce(&[u8], &mut [u8]) -> Result<usize, snow::Error>,
-) -> Result<()> {
-    let mut out = vec![0; 65_535];
-    let len = convert(&bytes(message, input)?, &mut out)?;
-    ensure!(
-        out[..len] == bytes(message, output)?,
-        "the {output} differs from {}",
-        message[output]
-    );
-    Ok(())
-}
-
-fn side(name: &str, vector: &Value, role: &str) -> Result<snow::HandshakeState> {
-    let key = |field: &str| {
-        bytes(vector, &format!("{role}_{field}"))
-            .ok()
-            .and_then(|key| <[u8; 32]>::try_from(key).ok())
-    };
-    let remote = key("remote_static");
-    let local = key("static")
-        .map(|key| PrivateKey::from_bytes(&key))
-        .transpose()?;
-    let local =
-        local.map(|local| Static::new(local, x25519::PublicKey(remote.unwrap_or_default())));
-    let random: Arc<dyn Random> = Arc::new(Fixed(key("ephemeral").unwrap_or_default()));
-    let prologue = bytes(vector, &format!("{role}_prologue"))?;
-
-    let builder = resolver::builder(name.parse()?, local.as_ref(), &random)?.prologue(&prologue)?;
-    Ok(match &remote {
-        Some(remote) => builder.remote_public_key(remote)?.build_initiator()?,
-        None => builder.build_responder()?,
-    })
-}
-
-fn bytes(object: &Value, field: &str) -> Result<Vec<u8>> {
-    Ok(hex::decode(
-        object[field]
-            .as_str()
-            .with_context(|| format!("there is no {field}"))?,
-    )?)
-}
-
-/// Makes the ephemeral key the one that a vector prescribes.
-#[derive(Debug)]
-struct Fixed([u8; 32]);
-
-impl Random for Fixed {
-    fn fill(&self, bytes: &mut [u8]) {
-        bytes.copy_from_slice(&self.0);
-    }
 }
 
 /// Has `noise_client.py` connect in three ways, and step the ratchet on each connection.
@@ -146,7 +32,7 @@ pub(super) fn run() -> Result<()> {
     keyring.set(Slot::Name("raw.test".into()), raw.clone());
     keyring.set(
         Slot::Name("id.test".into()),
-        ServerKey::try_from(&(&service).into())?,
+        ServerKey::try_from(Credential::from(&service))?,
     );
     keyring.set(Slot::Front, front.clone());
 

@@ -6,12 +6,13 @@ use std::process::{Command, Output, Stdio};
 use std::time::Duration;
 
 use anyhow::{Context, Result, bail, ensure};
-use firstflight_record::{Identity, load_certificates};
+use firstflight_record::Identity;
 use firstflight_session::{Clock, SystemClock, UnixTime};
 use optls::tls::{Authentication, Client, Scheme, Server};
 use optls::x509::Signer;
 use optls::{
-    CertifiedKey, Credential, Curve, DhKey, Error, Issuer, Period, PublicKey, Role, Trust,
+    CertifiedKey, Credential, Curve, Error, Issuer, Period, PrivateKey, PublicKey, Role, Roots,
+    Trust,
 };
 use tokio::io::AsyncWriteExt;
 use tokio::net::TcpListener;
@@ -109,10 +110,10 @@ pub(super) fn run() -> Result<()> {
 
 fn it_accepts_our_certificates(openssl: &OpenSsl, authority: &Signer) -> Result<()> {
     for (curve, ..) in CURVES {
-        let key = DhKey::generate(curve);
+        let key = PrivateKey::generate(curve);
         fs::write(openssl.path("ours.key"), key.to_pem())?;
         authority
-            .certify(key.public(), &[NAME], Role::Server, period())?
+            .certify(key.public_key(), &[NAME], Role::Server, period())?
             .save(openssl.path("ours.pem"))?;
 
         let verify = |name| {
@@ -131,7 +132,7 @@ fn it_accepts_our_certificates(openssl: &OpenSsl, authority: &Signer) -> Result<
         ] {
             let found = openssl.run(args)?.replace('\r', "");
             ensure!(
-                found == key.public().to_pem(),
+                found == key.public_key().to_pem(),
                 "openssl {args} finds another key"
             );
         }
@@ -141,13 +142,13 @@ fn it_accepts_our_certificates(openssl: &OpenSsl, authority: &Signer) -> Result<
 }
 
 async fn we_accept_its_certificates(openssl: &OpenSsl, signing_algorithm: &str) -> Result<()> {
-    let trust = Trust::default().with_roots(&load_certificates(openssl.path("ca.pem"))?)?;
+    let trust = Trust::default().with_roots(Roots::load(openssl.path("ca.pem"))?);
     let (certificate, private) = (openssl.path("leaf.pem"), openssl.path("leaf.key"));
     for (curve, algorithm, scheme) in CURVES {
         openssl.run(&format!("genpkey {algorithm} -out leaf.key"))?;
         openssl.certify("keyUsage=critical,keyAgreement\nextendedKeyUsage=serverAuth")?;
         let key = CertifiedKey::load(&certificate, &private)?;
-        ensure!(key.credential().key() == &PublicKey::load(openssl.path("leaf.pub"))?);
+        ensure!(key.credential().public_key() == PublicKey::load(openssl.path("leaf.pub"))?);
         semi_static_handshake(&trust, &Server::builder(key).build(), scheme).await?;
 
         openssl.certify("keyUsage=critical,digitalSignature")?;
@@ -164,9 +165,12 @@ async fn we_accept_its_certificates(openssl: &OpenSsl, signing_algorithm: &str) 
     openssl.certify("keyUsage=critical,digitalSignature\n1.3.6.1.4.1.44363.44=ASN1:NULL")?;
     let (issuer, key) = (
         Issuer::from(Signer::load(&certificate, &private)?),
-        DhKey::generate(Curve::X25519),
+        PrivateKey::generate(Curve::X25519),
     );
-    let key = CertifiedKey::new(issuer.delegate(key.public(), Role::Server, period())?, key)?;
+    let key = CertifiedKey::new(
+        issuer.delegate(key.public_key(), Role::Server, period())?,
+        key,
+    )?;
     semi_static_handshake(&trust, &Server::builder(key).build(), Scheme::X25519Mixed).await?;
     println!("  its signing certificate delegates");
     Ok(())
@@ -187,15 +191,15 @@ async fn semi_static_handshake(trust: &Trust, server: &Server, scheme: Scheme) -
 }
 
 async fn its_client_gets_a_signed_handshake(openssl: &OpenSsl, authority: &Signer) -> Result<()> {
-    let key = DhKey::generate(Curve::X25519);
+    let key = PrivateKey::generate(Curve::X25519);
     let key = CertifiedKey::new(
-        authority.certify(key.public(), &[NAME], Role::Server, period())?,
+        authority.certify(key.public_key(), &[NAME], Role::Server, period())?,
         key,
     )?;
     let signer =
         authority.certify_signer(&Identity::generate(), &[NAME], Role::Server, period())?;
     let server = Server::builder(key).with_signed(signer.resolver()).build();
-    let trust = Trust::default().with_roots(authority.certificates())?;
+    let trust = Trust::default().with_roots(Roots::new(authority.certificates())?);
     semi_static_handshake(&trust, &server, Scheme::X25519Mixed).await?;
 
     for (group, suite) in [
@@ -245,7 +249,7 @@ async fn greet(listener: TcpListener, server: &Server) -> Result<Authentication>
 /// The thesis's certificate is X.509 version 1 and expired in 2018. Its issuer is not published.
 pub(super) fn thesis_certificate(path: &Path) -> Result<()> {
     let credential = Credential::load(path)?;
-    let key = credential.key();
+    let key = credential.public_key();
     ensure!(
         key.curve() == Curve::X25519 && key.as_bytes().starts_with(&[0x7e, 0x44, 0xaa, 0x5f]),
         "it has {key:?}"

@@ -18,7 +18,7 @@ pub use attempt::{Attempt, Offered};
 use firstflight_record::{Credential, Id, Identity, Record, Roots};
 use firstflight_session::{
     ClientHandshake, Env, HandshakeError, Output, RatchetPolicy, Session, UnixTime, Version,
-    aead::Cipher,
+    adapter, aead::Cipher, collect_alpns,
 };
 
 use self::{
@@ -32,6 +32,7 @@ const BREAK_EVEN: Duration = Duration::from_millis(3);
 
 /// When a client sends early data.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
 pub enum EarlyData {
     /// Whenever it can, except that it skips the KEM when the last round trip to the server took
     /// under 3 ms. Tickets cost next to nothing, so it always uses them.
@@ -46,6 +47,7 @@ pub enum EarlyData {
 /// The client's side of the handshake, for one node at one address.
 ///
 /// It remembers that node's newest record, its tickets and its time, so keep it between connections.
+/// It converts into a [`quinn::ClientConfig`]. The [crate](crate) has an example.
 pub struct ClientConfig {
     trust: Trust,
     identity: Option<Credential>,
@@ -59,9 +61,9 @@ pub struct ClientConfig {
 }
 
 impl ClientConfig {
-    /// A client for a server that has one of these ids.
-    pub fn new(server: impl IntoIterator<Item = Id>) -> Self {
-        Self::trusting(Trust::Ids(server.into_iter().collect()))
+    /// An anonymous client of a server that has one of these ids.
+    pub fn new(trusted: impl IntoIterator<Item = Id>) -> Self {
+        Self::trusting(Trust::Ids(trusted.into_iter().collect()))
     }
 
     /// A client for a server whose record holds a certificate for `name`, from one of `roots`.
@@ -93,10 +95,7 @@ impl ClientConfig {
     /// Offers these application protocols, at most 32.
     #[must_use]
     pub fn with_alpns(mut self, alpns: impl IntoIterator<Item = impl AsRef<[u8]>>) -> Self {
-        self.alpns = alpns
-            .into_iter()
-            .map(|alpn| alpn.as_ref().to_vec())
-            .collect();
+        self.alpns = collect_alpns(alpns);
         self
     }
 
@@ -235,6 +234,12 @@ impl ClientHandshake for ClientConfig {
         out: &mut Output,
     ) -> Result<Box<dyn Session>, HandshakeError> {
         Arc::new(self.attempt()).start(name, parameters, out)
+    }
+}
+
+impl From<ClientConfig> for quinn::ClientConfig {
+    fn from(config: ClientConfig) -> Self {
+        adapter::client_config(config)
     }
 }
 

@@ -25,7 +25,7 @@ pub use acceptor::Acceptor;
 pub use admission::Admission;
 use firstflight_record::{Credential, Record, StateDir};
 use firstflight_session::{
-    Env, Limits, RatchetPolicy, ServerHandshake, Session, Version, delivery::NodeId,
+    Env, Limits, RatchetPolicy, ServerHandshake, Session, Version, collect_alpns, delivery::NodeId,
 };
 pub use policy::KeyPolicy;
 use quinn::TransportConfig;
@@ -113,10 +113,7 @@ impl ServerConfig {
     /// Speaks these application protocols, and prefers the earlier ones.
     #[must_use]
     pub fn with_alpns(mut self, alpns: impl IntoIterator<Item = impl AsRef<[u8]>>) -> Self {
-        self.alpns = alpns
-            .into_iter()
-            .map(|alpn| alpn.as_ref().to_vec())
-            .collect();
+        self.alpns = collect_alpns(alpns);
         self
     }
 

@@ -12,10 +12,11 @@ use std::{
 use anyhow::{Context, Result, bail};
 use firstflight::{
     Id, Identity,
-    record::load_certificates,
     session::{Clock, SystemClock},
 };
-use optls::{Credential, Curve, DhKey, Issuer, Period, PublicKey, Role, Trust, x509::Signer};
+use optls::{
+    Credential, Curve, Issuer, Period, PrivateKey, PublicKey, Role, Roots, Trust, x509::Signer,
+};
 
 use crate::{exit::Failure, options, output};
 
@@ -111,11 +112,11 @@ struct Show {
 pub(crate) fn run(args: &Args) -> Result<(), Failure> {
     let text = match &args.action {
         Action::Keygen { file, p256 } => {
-            let key = DhKey::generate(if *p256 { Curve::P256 } else { Curve::X25519 });
+            let key = PrivateKey::generate(if *p256 { Curve::P256 } else { Curve::X25519 });
             key.save_new(file)?;
-            key.public().to_pem()
+            key.public_key().to_pem()
         }
-        Action::Public { file } => DhKey::load(file)?.public().to_pem(),
+        Action::Public { file } => PrivateKey::load(file)?.public_key().to_pem(),
         Action::Issue(args) => save(&issue(args)?, &args.out)?,
         Action::Renew {
             credential,
@@ -155,11 +156,11 @@ fn issue(args: &Issue) -> Result<Credential> {
     };
     let names: Vec<_> = args.name.iter().map(String::as_str).collect();
     Ok(match names[..] {
-        [] => args.signing.issuer()?.delegate(&key, role, period)?,
+        [] => args.signing.issuer()?.delegate(key, role, period)?,
         _ => args
             .signing
             .authority()?
-            .certify(&key, &names, role, period)?,
+            .certify(key, &names, role, period)?,
     })
 }
 
@@ -185,11 +186,11 @@ fn save(credential: &Credential, path: &Path) -> Result<String> {
 fn show(args: &Show) -> Result<String> {
     let credential = Credential::load(&args.credential)?;
     let trust = match (args.id, &args.roots) {
-        (Some(id), _) => Trust::from(id),
+        (Some(id), _) => Trust::new([id]),
         (None, Some(_)) if args.name.is_none() && !args.client => {
             bail!("--roots needs --name, or --client")
         }
-        (None, Some(roots)) => Trust::default().with_roots(&load_certificates(roots)?)?,
+        (None, Some(roots)) => Trust::default().with_roots(Roots::load(roots)?),
         (None, None) => return Ok(describe(&credential)? + "verified  no: give --id or --roots\n"),
     };
     // An identity is trusted under any name.
@@ -215,7 +216,7 @@ fn describe(credential: &Credential) -> Result<String> {
             "kind      delegation\nissuer    a certificate's holder"
         )?,
     }
-    let key = credential.key();
+    let key = credential.public_key();
     writeln!(
         text,
         "key       {} {}",

@@ -65,7 +65,7 @@ fn build(
 
     let (identity, alpns, env) = (
         settings.identity.as_ref(),
-        settings.alpns.clone(),
+        &settings.alpns,
         settings.env.clone(),
     );
     let config = match (settings.handshake, target.ids()) {
@@ -74,35 +74,36 @@ fn build(
             return Err(format!("the {handshake} handshake needs an id in the target").into());
         }
         #[cfg(feature = "noise")]
-        (Handshake::Noise, ids) => {
-            let config = noise_quic::ClientConfig::for_ids(ids, record, identity)?;
-            client_config(
-                settings,
-                config
-                    .with_alpns(alpns)
-                    .with_env(env)
-                    .with_ratchet(settings.ratchet),
-            )
-        }
+        (Handshake::Noise, ids) => client_config(
+            settings,
+            noise_quic::ClientConfig::new(ids.iter().copied())
+                .with_identity(identity.cloned())
+                .with_record(record.cloned())
+                .with_alpns(alpns)
+                .with_ratchet(settings.ratchet)
+                .with_env(env),
+        ),
         #[cfg(feature = "optls")]
         (Handshake::Optls, ids) => client_config(
             settings,
-            optls::ClientConfig::new(ids)
+            optls::ClientConfig::new(ids.iter().copied())
                 .with_record(record.cloned())
                 .with_alpns(alpns)
                 .with_env(env),
         ),
         #[cfg(feature = "minimalt")]
-        (Handshake::Minimalt, ids) => {
-            let config = minimalt::ClientConfig::new(ids)
+        (Handshake::Minimalt, ids) => client_config(
+            settings,
+            minimalt::ClientConfig::new(ids.iter().copied())
                 .with_identity(identity.cloned())
-                .with_record(record.cloned());
-            client_config(settings, config.with_alpns(alpns).with_env(env))
-        }
+                .with_record(record.cloned())
+                .with_alpns(alpns)
+                .with_env(env),
+        ),
         (Handshake::Tls, ids) => tls::client(
             ids,
             identity,
-            &alpns,
+            alpns,
             &env,
             settings.diagnostics.tls_key_log(),
         )?,

@@ -26,10 +26,10 @@ impl ServerBuilder {
 
         // These two use the key for Diffie-Hellman, which a signer that only signs cannot do.
         #[cfg(feature = "noise")]
-        match noise_quic::ServerConfig::from_credential(credential) {
+        match noise_quic::ServerConfig::new(credential.clone()) {
             Ok(noise) => {
                 let noise = noise
-                    .with_alpns(alpns.clone())
+                    .with_alpns(alpns)
                     .with_env(env.clone())
                     .with_ratchet(self.ratchet);
                 handshakes = handshakes.with(Arc::new(noise));
@@ -39,9 +39,8 @@ impl ServerBuilder {
         #[cfg(feature = "minimalt")]
         match minimalt::ServerConfig::new(credential.clone()) {
             Ok(minimalt) => {
-                handshakes = handshakes.with(Arc::new(
-                    minimalt.with_alpns(alpns.clone()).with_env(env.clone()),
-                ))
+                handshakes =
+                    handshakes.with(Arc::new(minimalt.with_alpns(alpns).with_env(env.clone())))
             }
             Err(error) => tracing::info!(%error, "the minimalt handshake is off"),
         }
@@ -49,7 +48,7 @@ impl ServerBuilder {
         #[cfg(feature = "optls")]
         {
             let optls = optls::ServerConfig::new(credential.clone())
-                .with_alpns(alpns.clone())
+                .with_alpns(alpns)
                 .with_env(env.clone());
             bloom.set_section(optls::VERSION, optls.record_section()?);
             sections = Some(Task::spawn(renew_optls_section(

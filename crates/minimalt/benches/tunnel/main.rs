@@ -95,7 +95,7 @@ fn table_3_with_sockets(title: &str) -> String {
 fn handshakes(title: &str) -> String {
     let setup = |user: Option<Identity>, early: bool| {
         let identity = Identity::generate();
-        let mut client = ClientConfig::new(&[identity.id()]).with_identity(user);
+        let mut client = ClientConfig::new([identity.id()]).with_identity(user);
         let server = ServerConfig::new(identity)
             .unwrap()
             .with_early_data_not_forward_secret();

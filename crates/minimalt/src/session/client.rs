@@ -8,9 +8,11 @@ use std::sync::{Arc, Mutex};
 use firstflight_record::{Chain, Id, Identity, Record};
 use firstflight_session::{
     ClientHandshake, Env, ErrorKind, HandshakeError, Output, RatchetPolicy, Secret, Session, Step,
-    Version,
+    Version, adapter,
     aead::Cipher,
+    check_alpn,
     codec::{Put, Reader},
+    collect_alpns,
     delivery::{Fate, Node, SentOffer, Verdict},
     kdf::Transcript,
     x25519::PublicKey,
@@ -26,7 +28,8 @@ use crate::{
     lock,
 };
 
-/// Connects a quinn endpoint to a server that has one of the trusted ids.
+/// Connects a quinn endpoint to a server that has one of the trusted ids. It converts into a
+/// [`quinn::ClientConfig`].
 ///
 /// Clones share the newest record. [`ServerConfig`](crate::ServerConfig) has an example.
 #[derive(Clone, Debug)]
@@ -43,10 +46,10 @@ pub struct ClientConfig {
 }
 
 impl ClientConfig {
-    /// An anonymous client that sends no early data.
-    pub fn new(trusted: &[Id]) -> Self {
+    /// An anonymous client of a server that has one of these ids. It sends no early data.
+    pub fn new(trusted: impl IntoIterator<Item = Id>) -> Self {
         Self {
-            trusted: trusted.to_vec(),
+            trusted: trusted.into_iter().collect(),
             identity: None,
             alpns: Vec::new(),
             cipher: Cipher::preferred(),
@@ -81,13 +84,10 @@ impl ClientConfig {
         self
     }
 
-    /// Offers these application protocols.
+    /// Offers these application protocols, at most 32.
     #[must_use]
     pub fn with_alpns(mut self, alpns: impl IntoIterator<Item = impl AsRef<[u8]>>) -> Self {
-        self.alpns = alpns
-            .into_iter()
-            .map(|alpn| alpn.as_ref().to_vec())
-            .collect();
+        self.alpns = collect_alpns(alpns);
         self
     }
 
@@ -146,6 +146,12 @@ impl ClientConfig {
             return Err(HandshakeError::new(ErrorKind::WrongServer, detail));
         }
         Ok(chain.check(self.env.clock.wall())?)
+    }
+}
+
+impl From<ClientConfig> for quinn::ClientConfig {
+    fn from(config: ClientConfig) -> Self {
+        adapter::client_config(config)
     }
 }
 
@@ -303,14 +309,9 @@ impl Session for ExpectConfirmation {
             Some(Fate::NotDelivered) | None => config.authenticate(&server, &master.binding())?,
         };
 
-        match confirmation.alpn {
-            Some(alpn) if config.alpns.iter().any(|ours| ours == alpn) => out.alpn(alpn),
-            None if config.alpns.is_empty() => {}
-            _ => {
-                return Err(malformed(
-                    "the server chose an ALPN protocol that was not offered",
-                ));
-            }
+        check_alpn(&config.alpns, confirmation.alpn)?;
+        if let Some(alpn) = confirmation.alpn {
+            out.alpn(alpn);
         }
         if confirmation.ratchet {
             out.ratchet(config.ratchet.unwrap_or_default(), config.env.clone());

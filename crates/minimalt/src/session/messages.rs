@@ -1,7 +1,7 @@
 //! The handshake's messages. A message that ends in a MAC or a sealed part covers all before it.
 
 use firstflight_session::{
-    Limits,
+    Limits, MAX_ALPNS,
     aead::Cipher,
     codec::{DecodeError, Put, Reader},
     delivery::{NodeId, Verdict},
@@ -9,8 +9,6 @@ use firstflight_session::{
 };
 
 use crate::exchange::Authenticator;
-
-const MAX_ALPNS: usize = 32;
 
 /// The clear part of the client's first message. With an offer, the sealed user follows.
 pub(super) struct Hello<'a> {

@@ -20,5 +20,5 @@ mod server;
 
 pub use self::{
     client::ClientConfig,
-    server::{PublishedKey, ServerConfig},
+    server::{RecordSection, ServerConfig},
 };

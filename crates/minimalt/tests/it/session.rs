@@ -28,7 +28,7 @@ fn subject(case: &Case, tune: impl Fn(ClientConfig, &ServerConfig) -> ClientConf
     let real = server(1);
     let client = |key| {
         let client =
-            ClientConfig::new(&[identity(8).id(), identity(1).id()]).with_identity(identity(key));
+            ClientConfig::new([identity(8).id(), identity(1).id()]).with_identity(identity(key));
         tune(
             client
                 .with_env(case.env.clone())
@@ -70,7 +70,7 @@ fn server_config(world: &World, seed: u64) -> ServerConfig {
 }
 
 fn client_config(world: &World) -> ClientConfig {
-    ClientConfig::new(&[identity(1).id()])
+    ClientConfig::new([identity(1).id()])
         .with_env(world.clock.env(100))
         .with_identity(identity(2))
 }
@@ -275,7 +275,7 @@ async fn a_delegated_node_needs_no_record_and_its_credential_can_be_replaced() {
         timed(call(&world, &client, b"expired")).await,
         (Err(ErrorKind::Expired), 1.0)
     );
-    server.set_credential(delegated(6, 100)).unwrap();
+    server.replace_key(delegated(6, 100)).unwrap();
     assert_eq!(call(&world, &client, b"second key").await, Ok(()));
     assert_eq!(requests(&log), ["first key", "second key"]);
 }
@@ -320,7 +320,7 @@ async fn a_server_that_only_claims_the_id_is_refused() {
 fn the_refusal_of_a_server_does_not_say_who_it_is() {
     use firstflight_testkit::{Link, Pair, Setup};
 
-    let client = ClientConfig::new(&[identity(9).id()]);
+    let client = ClientConfig::new([identity(9).id()]);
     let setup = Setup::new(client, ServerConfig::new(identity(1)).unwrap());
     let error = Pair::new(1, Link::new(RTT), setup).connect().unwrap_err();
     assert!(error.to_string().ends_with("another identity"), "{error}");

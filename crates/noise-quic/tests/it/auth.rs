@@ -1,5 +1,8 @@
 //! Who gets in, and as whom.
 
+use std::sync::Arc;
+
+use firstflight_session::{ClientHandshake, Output};
 use firstflight_testkit::{PairError, Setup};
 use noise_quic::{ClientAuth, ClientConfig, ErrorKind, PublicKey, ServerConfig, Slot};
 
@@ -7,7 +10,7 @@ use crate::{DELAY, connect, identity_seen_by, key, pair};
 
 #[test]
 fn each_mode_treats_named_and_anonymous_clients_as_it_says() {
-    let anonymous = ClientConfig::new(key(1).public_key());
+    let anonymous = ClientConfig::for_keys([key(1).public_key()]);
     let named = anonymous.clone().with_key(key(2));
     let name = Some(key(2).public_key().into());
     for (mode, of_named, of_anonymous) in [
@@ -19,7 +22,7 @@ fn each_mode_treats_named_and_anonymous_clients_as_it_says() {
         (ClientAuth::Optional, Ok(name), Ok(None)),
         (ClientAuth::Anonymous, Ok(None), Ok(None)),
     ] {
-        let server = ServerConfig::new(key(1)).with_client_auth(mode);
+        let server = ServerConfig::from_key(key(1)).with_client_auth(mode);
         let outcome = |client| {
             connect(client, &server)
                 .map(|mut pair| identity_seen_by(&mut pair.server))
@@ -35,7 +38,7 @@ fn each_mode_treats_named_and_anonymous_clients_as_it_says() {
 
 #[test]
 fn an_allow_list_holds_in_every_mode() {
-    let anonymous = ClientConfig::new(key(1).public_key());
+    let anonymous = ClientConfig::for_keys([key(1).public_key()]);
     let [listed, unlisted] = [2, 3].map(|seed| anonymous.clone().with_key(key(seed)));
     let list = |server: ServerConfig| {
         server.with_allowed_clients(|peer| *peer == key(2).public_key().into())
@@ -45,7 +48,7 @@ fn an_allow_list_holds_in_every_mode() {
         ClientAuth::Optional,
         ClientAuth::Anonymous,
     ] {
-        let base = ServerConfig::new(key(1));
+        let base = ServerConfig::from_key(key(1));
         for server in [
             list(base.clone()).with_client_auth(mode),
             list(base.with_client_auth(mode)),
@@ -61,8 +64,8 @@ fn an_allow_list_holds_in_every_mode() {
 #[test]
 fn a_wrong_server_key_fails_by_name_in_one_round_trip() {
     let error = connect(
-        &ClientConfig::new(key(2).public_key()),
-        &ServerConfig::new(key(1)),
+        &ClientConfig::for_keys([key(2).public_key()]),
+        &ServerConfig::from_key(key(1)),
     )
     .unwrap_err();
     assert_eq!(error.kind(), ErrorKind::WrongServer);
@@ -70,8 +73,8 @@ fn a_wrong_server_key_fails_by_name_in_one_round_trip() {
 
 #[test]
 fn a_low_order_server_key_fails_before_anything_is_sent() {
-    let client = ClientConfig::new(PublicKey::from_bytes([0; 32]));
-    let error = pair(&client, &ServerConfig::new(key(1)), "")
+    let client = ClientConfig::for_keys([PublicKey::from_bytes([0; 32])]);
+    let error = pair(&client, &ServerConfig::from_key(key(1)), "")
         .start()
         .unwrap_err();
     assert!(
@@ -83,8 +86,8 @@ fn a_low_order_server_key_fails_before_anything_is_sent() {
 #[test]
 fn a_reply_takes_two_round_trips() {
     let mut pair = pair(
-        &ClientConfig::new(key(1).public_key()),
-        &ServerConfig::new(key(1)),
+        &ClientConfig::for_keys([key(1).public_key()]),
+        &ServerConfig::from_key(key(1)),
         Setup::SERVER_NAME,
     );
     assert_eq!(pair.request(b"ping", b"pong").unwrap(), 4 * DELAY);
@@ -92,11 +95,12 @@ fn a_reply_takes_two_round_trips() {
 
 #[test]
 fn a_running_server_changes_its_key_and_keeps_one_previous() {
-    let server = ServerConfig::new(key(1));
+    let server = ServerConfig::from_key(key(1));
     let reached = || {
-        [1, 2, 3].map(|seed| connect(&ClientConfig::new(key(seed).public_key()), &server).is_ok())
+        [1, 2, 3]
+            .map(|seed| connect(&ClientConfig::for_keys([key(seed).public_key()]), &server).is_ok())
     };
-    let mut open = connect(&ClientConfig::new(key(1).public_key()), &server).unwrap();
+    let mut open = connect(&ClientConfig::for_keys([key(1).public_key()]), &server).unwrap();
     assert_eq!(reached(), [true, false, false]);
     server.keyring().set(Slot::AnyName, key(2));
     server.keyring().set(Slot::AnyName, key(2));
@@ -120,11 +124,9 @@ fn a_running_server_changes_its_key_and_keeps_one_previous() {
 #[test]
 fn a_client_with_eight_keys_learns_which_one_the_server_holds() {
     let keys: Vec<_> = (1..=9).map(|seed| key(seed).public_key()).collect();
-    let client = ClientConfig::for_any_of(&keys[..8])
-        .unwrap()
-        .with_key(key(20));
+    let client = ClientConfig::for_keys(keys[..8].to_vec()).with_key(key(20));
     for seed in [1, 5, 8] {
-        let mut pair = connect(&client, &ServerConfig::new(key(seed))).unwrap();
+        let mut pair = connect(&client, &ServerConfig::from_key(key(seed))).unwrap();
         assert_eq!(
             identity_seen_by(&mut pair.client),
             Some(key(seed).public_key().into())
@@ -134,5 +136,9 @@ fn a_client_with_eight_keys_learns_which_one_the_server_holds() {
             Some(key(20).public_key().into())
         );
     }
-    assert!(ClientConfig::for_any_of(&keys).is_err() && ClientConfig::for_any_of(&[]).is_err());
+    for keys in [keys, Vec::new()] {
+        let client = Arc::new(ClientConfig::for_keys(keys));
+        let started = client.start("name", &[], &mut Output::default());
+        assert!(started.is_err_and(|error| error.detail().contains("1 to 8")));
+    }
 }

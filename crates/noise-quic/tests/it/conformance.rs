@@ -21,9 +21,9 @@ mod anonymous {
     use super::*;
 
     firstflight_testkit::conformance!(|case: &Case| {
-        let server = |seed| server(case, ServerConfig::new(key(seed)));
+        let server = |seed| server(case, ServerConfig::from_key(key(seed)));
         Subject::new(
-            client(case, ClientConfig::new(key(1).public_key())),
+            client(case, ClientConfig::for_keys([key(1).public_key()])),
             server(1),
         )
         .with_server_identity(key(1).public_key().into(), server(2))
@@ -36,13 +36,14 @@ mod mutual_with_a_sealed_name {
     firstflight_testkit::conformance!(|case: &Case| {
         let friend = key(3).public_key();
         let server = |seed| {
-            let config = ServerConfig::new(key(seed))
+            let config = ServerConfig::from_key(key(seed))
                 .with_allowed_clients(move |peer| *peer == friend.into());
             config.keyring().set(Slot::Front, key(9));
             server(case, config)
         };
         let client = |seed| {
-            let config = ClientConfig::new(key(1).public_key()).with_front_key(key(9).public_key());
+            let config =
+                ClientConfig::for_keys([key(1).public_key()]).with_front_key(key(9).public_key());
             client(case, config.with_key(key(seed)))
         };
         Subject::new(client(3), server(1))
@@ -57,13 +58,11 @@ mod delegated {
     use crate::ids::{identity, node, record};
 
     firstflight_testkit::conformance!(|case: &Case| {
-        let server = |seed| server(case, ServerConfig::from_credential(&node(1, seed)).unwrap());
-        let dial = ClientConfig::for_ids(
-            &[identity(1).id()],
-            Some(&record(&node(1, 2))),
-            Some(&identity(4)),
-        );
-        Subject::new(client(case, dial.unwrap()), server(2))
+        let server = |seed| server(case, ServerConfig::new(node(1, seed)).unwrap());
+        let dial = ClientConfig::new([identity(1).id()])
+            .with_identity(identity(4))
+            .with_record(record(&node(1, 2)));
+        Subject::new(client(case, dial), server(2))
             .with_server_identity(identity(1).id().into(), server(3))
             .with_client_identity(identity(4).id().into())
     });

@@ -40,17 +40,12 @@ pub(crate) fn record(node: &Credential) -> Record {
 }
 
 fn server(credential: &Credential) -> ServerConfig {
-    ServerConfig::from_credential(credential).unwrap()
+    ServerConfig::new(credential.clone()).unwrap()
 }
 
 #[test]
 fn a_client_reaches_whichever_trusted_id_the_server_has_with_no_record() {
-    let client = ClientConfig::for_ids(
-        &[identity(1).id(), identity(2).id()],
-        None,
-        Some(&identity(9)),
-    )
-    .unwrap();
+    let client = ClientConfig::new([identity(1).id(), identity(2).id()]).with_identity(identity(9));
     for seed in [1, 2] {
         let mut pair = connect(&client, &server(&identity(seed).into())).unwrap();
         assert_eq!(
@@ -76,7 +71,7 @@ fn the_other_id_of_the_same_x25519_key_is_another_server() {
     twin[31] ^= 0x80;
     let twin = Id::from_bytes(twin).unwrap();
     assert_eq!(twin.to_x25519(), identity(1).id().to_x25519());
-    let client = ClientConfig::for_ids(&[twin], None, None).unwrap();
+    let client = ClientConfig::new([twin]);
     assert_eq!(
         connect(&client, &server(&identity(1).into()))
             .unwrap_err()
@@ -87,7 +82,7 @@ fn the_other_id_of_the_same_x25519_key_is_another_server() {
 
 #[test]
 fn a_delegated_node_says_that_it_needs_a_record() {
-    let client = ClientConfig::for_ids(&[identity(1).id()], None, None).unwrap();
+    let client = ClientConfig::new([identity(1).id()]);
     let error = connect(&client, &server(&node(1, 2))).unwrap_err();
     assert!(
         error.kind() == ErrorKind::WrongServer && error.detail().contains("record"),
@@ -96,16 +91,18 @@ fn a_delegated_node_says_that_it_needs_a_record() {
 }
 
 #[test]
-fn a_record_from_another_identity_is_refused() {
-    let result = ClientConfig::for_ids(&[identity(1).id()], Some(&record(&node(3, 2))), None);
-    assert_eq!(result.unwrap_err(), KeyError::UntrustedRecord);
+fn a_record_from_another_identity_is_ignored() {
+    let client = ClientConfig::new([identity(1).id()]).with_record(record(&node(3, 2)));
+    let error = connect(&client, &server(&node(3, 2))).unwrap_err();
+    assert_eq!(error.kind(), ErrorKind::WrongServer);
+    assert!(connect(&client, &server(&identity(1).into())).is_ok());
 }
 
 #[test]
 fn an_expired_delegation_names_the_clock_and_a_renewal_needs_no_restart_and_no_new_record() {
     let (node, clock) = (node(1, 2), TestClock::new());
-    let client = ClientConfig::for_ids(&[node.id()], Some(&record(&node)), None)
-        .unwrap()
+    let client = ClientConfig::new([node.id()])
+        .with_record(record(&node))
         .with_env(clock.env(1));
     let server = server(&node);
     assert!(connect(&client, &server).is_ok());
@@ -147,8 +144,7 @@ impl Signer for Custom {
 
 #[test]
 fn a_stolen_node_key_cannot_borrow_another_nodes_delegation() {
-    let client =
-        ClientConfig::for_ids(&[identity(1).id()], Some(&record(&node(1, 2))), None).unwrap();
+    let client = ClientConfig::new([identity(1).id()]).with_record(record(&node(1, 2)));
     let thief = Credential::new(Arc::new(Custom {
         id: identity(3).id(),
         key: Some(identity(2)),
@@ -165,7 +161,7 @@ fn a_signer_that_keeps_its_key_is_refused_by_name() {
         key: None,
     }));
     assert_eq!(
-        ServerConfig::from_credential(&credential).unwrap_err(),
+        ServerConfig::new(credential).unwrap_err(),
         KeyError::HeldBySigner
     );
 }

@@ -13,7 +13,7 @@ fn server() -> ServerConfig {
 }
 
 fn client(seed: u64, front: Option<u64>) -> ClientConfig {
-    let client = ClientConfig::new(key(seed).public_key());
+    let client = ClientConfig::for_keys([key(seed).public_key()]);
     front.into_iter().fold(client, |client, front| {
         client.with_front_key(key(front).public_key())
     })

@@ -9,12 +9,12 @@ use quinn::{Dir, Side, StreamId, TransportConfig};
 use crate::{DELAY, key, negotiated};
 
 fn setup(policy: RatchetPolicy, clock: &TestClock) -> Setup {
-    let client = ClientConfig::new(key(1).public_key())
+    let client = ClientConfig::for_keys([key(1).public_key()])
         .with_ratchet(policy)
         .with_env(clock.env(1));
     Setup::new(
         client,
-        ServerConfig::new(key(1))
+        ServerConfig::from_key(key(1))
             .with_ratchet(policy)
             .with_env(clock.env(2)),
     )

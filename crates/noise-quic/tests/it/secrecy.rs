@@ -100,12 +100,12 @@ fn overhear(client: ClientConfig, server: ServerConfig, name: &str) -> (Vec<u8>,
 #[test]
 fn initial_packets_show_no_identity_no_parameters_and_no_sealed_name() {
     const NAME: &str = "hidden.example";
-    let server = ServerConfig::from_credential(&identity(1).into())
+    let server = ServerConfig::new(identity(1))
         .unwrap()
         .with_alpns(["private/1"]);
     server.keyring().set(Slot::Front, key(9));
-    let client = ClientConfig::for_ids(&[identity(1).id()], None, Some(&identity(2)))
-        .unwrap()
+    let client = ClientConfig::new([identity(1).id()])
+        .with_identity(identity(2))
         .with_alpns(["private/1"]);
 
     for sealed in [false, true] {
@@ -127,10 +127,10 @@ fn initial_packets_show_no_identity_no_parameters_and_no_sealed_name() {
 
 #[test]
 fn a_refusal_does_not_repeat_a_sealed_name() {
-    let server = ServerConfig::new(key(9));
+    let server = ServerConfig::from_key(key(9));
     server.keyring().set(Slot::Front, key(9));
     server.keyring().remove(Slot::AnyName);
-    let client = ClientConfig::new(key(1).public_key()).with_front_key(key(9).public_key());
+    let client = ClientConfig::for_keys([key(1).public_key()]).with_front_key(key(9).public_key());
     let (plaintext, _) = overhear(client, server, "hidden.example");
     assert!(shows(&plaintext, b"no key for that name") && !shows(&plaintext, b"hidden"));
 }
@@ -138,7 +138,8 @@ fn a_refusal_does_not_repeat_a_sealed_name() {
 #[test]
 fn a_sealed_name_does_not_show_its_length() {
     let hello_len = |name: &str| {
-        let client = ClientConfig::new(key(1).public_key()).with_front_key(key(9).public_key());
+        let client =
+            ClientConfig::for_keys([key(1).public_key()]).with_front_key(key(9).public_key());
         let mut out = Output::default();
         Arc::new(client).start(name, &[], &mut out).unwrap();
         match out.into_iter().next() {
@@ -152,8 +153,8 @@ fn a_sealed_name_does_not_show_its_length() {
 #[tokio::test(start_paused = true)]
 async fn a_replayed_connection_gets_nothing_to_or_from_the_application() {
     let setup = Setup::new(
-        ClientConfig::new(key(1).public_key()).with_key(key(2)),
-        ServerConfig::new(key(1)),
+        ClientConfig::for_keys([key(1).public_key()]).with_key(key(2)),
+        ServerConfig::from_key(key(1)),
     );
     let net = Network::new(1, Link::new(DELAY));
     let address = "10.0.0.1:4433".parse().unwrap();

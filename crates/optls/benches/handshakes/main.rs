@@ -14,7 +14,7 @@ use firstflight_testkit::{Pair, Setup, tls};
 use optls::tls::{Authentication, Client, Scheme, Server};
 use optls::x509::Signer;
 use optls::{
-    Cache, CertifiedKey, ClientConfig, Curve, Details, DhKey, Mode, Period, Psk, Role,
+    Cache, CertifiedKey, ClientConfig, Curve, Details, Mode, Period, PrivateKey, Psk, Role, Roots,
     ServerConfig, ServerKey, Trust,
 };
 
@@ -33,9 +33,8 @@ impl Parties {
     fn new() -> Self {
         let identity = Identity::generate();
         let authority = Signer::root("Bench root", &Identity::generate(), Self::period()).unwrap();
-        let trust = Trust::from(identity.id())
-            .with_roots(authority.certificates())
-            .unwrap();
+        let trust =
+            Trust::new([identity.id()]).with_roots(Roots::new(authority.certificates()).unwrap());
         Self {
             identity,
             authority,
@@ -48,19 +47,22 @@ impl Parties {
     }
 
     fn certified(&self, curve: Curve, role: Role) -> CertifiedKey {
-        let key = DhKey::generate(curve);
-        let credential =
-            self.authority
-                .certify(key.public(), &[Setup::SERVER_NAME], role, Self::period());
+        let key = PrivateKey::generate(curve);
+        let credential = self.authority.certify(
+            key.public_key(),
+            &[Setup::SERVER_NAME],
+            role,
+            Self::period(),
+        );
         CertifiedKey::new(credential.unwrap(), key).unwrap()
     }
 
     fn client(&self, mode: Mode) -> ClientConfig {
-        ClientConfig::new(self.trust.clone()).with_mode(mode)
+        ClientConfig::for_trust(self.trust.clone()).with_mode(mode)
     }
 
     fn server(&self) -> ServerConfig {
-        ServerConfig::new(self.identity.clone()).with_modes(&MODES)
+        ServerConfig::new(self.identity.clone()).with_modes(MODES)
     }
 
     /// A client that has never met the server.
@@ -85,14 +87,14 @@ impl Parties {
 
     fn early(&self, mode: Mode) -> impl FnMut() -> [f64; 4] {
         let ends = Ends::optls(
-            self.client(mode).with_replayable_early_data(),
-            self.server().with_replayable_early_data(),
+            self.client(mode).with_early_data_replayable(),
+            self.server().with_early_data_replayable(),
         );
         checked(ends, mode, false, early_request)
     }
 
     fn plug_in(&self, scheme: Scheme, mutual: bool) -> impl FnMut() -> [f64; 4] {
-        let mut client = Client::builder(self.trust.clone()).with_schemes(&[scheme]);
+        let mut client = Client::builder(self.trust.clone()).with_schemes([scheme]);
         let mut server = Server::builder(self.certified(scheme.curve(), Role::Server));
         if mutual {
             client = client.with_key(self.certified(scheme.curve(), Role::Client));
@@ -116,7 +118,7 @@ fn external(mode: Mode) -> impl FnMut() -> [f64; 4] {
     let psk = Psk::new("bench", Secret::new([1; 32])).unwrap();
     let client = ClientConfig::pre_shared(psk.clone()).with_mode(mode);
     checked(
-        Ends::optls(client, ServerConfig::pre_shared(psk).with_modes(&MODES)),
+        Ends::optls(client, ServerConfig::pre_shared(psk).with_modes(MODES)),
         mode,
         false,
         connect,

@@ -13,7 +13,7 @@ use pkcs8::{
 };
 use zeroize::Zeroizing;
 
-use super::{Curve, DhKey, PublicKey};
+use super::{Curve, PrivateKey, PublicKey};
 use crate::Error;
 
 const X25519: ObjectIdentifier = ObjectIdentifier::new_unwrap("1.3.101.110");
@@ -90,7 +90,7 @@ impl PublicKey {
     }
 }
 
-impl DhKey {
+impl PrivateKey {
     /// Reads a private key file, such as `openssl genpkey -algorithm x25519` writes.
     pub fn load(path: impl AsRef<Path>) -> Result<Self, FileError> {
         load_private(path.as_ref(), |label, der| match label {

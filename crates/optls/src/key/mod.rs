@@ -32,7 +32,7 @@ impl fmt::Display for Curve {
     }
 }
 
-/// The public half of a [`DhKey`].
+/// The public half of a [`PrivateKey`].
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct PublicKey(Point);
 
@@ -98,21 +98,21 @@ impl From<x25519::PublicKey> for PublicKey {
 /// A Diffie-Hellman private key. It is erased on drop and never printed.
 ///
 /// ```
-/// use optls::{Curve, DhKey};
+/// use optls::{Curve, PrivateKey};
 ///
 /// let dir = tempfile::tempdir()?;
-/// let key = DhKey::generate(Curve::X25519);
+/// let key = PrivateKey::generate(Curve::X25519);
 /// key.save_new(dir.path().join("server.key"))?;
-/// assert_eq!(DhKey::load(dir.path().join("server.key"))?.public(), key.public());
+/// assert_eq!(PrivateKey::load(dir.path().join("server.key"))?.public_key(), key.public_key());
 /// # Ok::<(), Box<dyn std::error::Error>>(())
 /// ```
 #[derive(Clone, Debug)]
-pub struct DhKey {
+pub struct PrivateKey {
     secret: Secret,
-    public: PublicKey,
+    pub(crate) public: PublicKey,
 }
 
-impl DhKey {
+impl PrivateKey {
     /// A fresh key, from the operating system's randomness.
     pub fn generate(curve: Curve) -> Self {
         Self::generate_with(curve, &SystemRandom)
@@ -143,8 +143,8 @@ impl DhKey {
     }
 
     /// The public half.
-    pub fn public(&self) -> &PublicKey {
-        &self.public
+    pub fn public_key(&self) -> PublicKey {
+        self.public
     }
 
     pub(crate) fn agree(&self, peer: &PublicKey) -> Result<Secret, Error> {

@@ -1,8 +1,10 @@
 //! A client's settings.
 
-use firstflight_record::Record;
+use firstflight_record::{Id, Record};
 use firstflight_session::aead::Cipher;
-use firstflight_session::{Env, RatchetPolicy, UnixTime, select_alpn};
+use firstflight_session::{
+    Env, RatchetPolicy, UnixTime, adapter, check_alpn, collect_alpns, select_alpn,
+};
 
 use super::cache::Terms;
 use super::{Cache, Mode, Psk};
@@ -15,12 +17,11 @@ use crate::trust::Verified;
 /// OPTLS has no client key. Only an external [`Psk`] tells a server who its client is.
 ///
 /// ```
-/// use firstflight_record::Identity;
-/// use optls::{Cache, ClientConfig};
+/// use optls::{Cache, ClientConfig, Identity};
 ///
 /// let (cache, server) = (Cache::default(), Identity::generate().id());
-/// let config = ClientConfig::new(server).with_alpns(["echo"]).with_cache(cache.clone());
-/// let for_quinn = firstflight_session::adapter::client_config(config);
+/// let config = ClientConfig::new([server]).with_alpns(["echo"]).with_cache(cache.clone());
+/// let for_quinn: quinn::ClientConfig = config.into();
 /// ```
 #[derive(Clone, Debug)]
 #[must_use]
@@ -38,10 +39,15 @@ pub struct ClientConfig {
 }
 
 impl ClientConfig {
-    /// A client of the servers that `trust` vouches for: an id, a slice of ids, or a [`Trust`].
-    pub fn new(trust: impl Into<Trust>) -> Self {
+    /// A client of a server that has one of these ids.
+    pub fn new(trusted: impl IntoIterator<Item = Id>) -> Self {
+        Self::for_trust(Trust::new(trusted))
+    }
+
+    /// A client of the servers that `trust` vouches for, which may be by X.509 certificate.
+    pub fn for_trust(trust: Trust) -> Self {
         Self {
-            trust: trust.into(),
+            trust,
             record: None,
             psk: None,
             mode: Mode::PskDhe,
@@ -58,7 +64,7 @@ impl ClientConfig {
     pub fn pre_shared(psk: Psk) -> Self {
         Self {
             psk: Some(psk),
-            ..Self::new(Trust::default())
+            ..Self::new([])
         }
     }
 
@@ -84,14 +90,14 @@ impl ClientConfig {
     ///
     /// Anyone on the path can replay that data. Anyone who later gets the server's semi-static key,
     /// its ticket key or the PSK can read it. `bloom-quic` has neither fault.
-    pub fn with_replayable_early_data(mut self) -> Self {
+    pub fn with_early_data_replayable(mut self) -> Self {
         self.early_data = true;
         self
     }
 
     /// Offers these application protocols: at most 32.
-    pub fn with_alpns(mut self, alpns: impl IntoIterator<Item = impl Into<Vec<u8>>>) -> Self {
-        self.alpns = alpns.into_iter().map(Into::into).collect();
+    pub fn with_alpns(mut self, alpns: impl IntoIterator<Item = impl AsRef<[u8]>>) -> Self {
+        self.alpns = collect_alpns(alpns);
         self
     }
 
@@ -121,8 +127,7 @@ impl ClientConfig {
 
     /// Whether a server may choose `alpn`, where empty means none.
     pub(super) fn offers_alpn(&self, alpn: &[u8]) -> bool {
-        self.alpns.iter().any(|offered| offered == alpn)
-            || (self.alpns.is_empty() && alpn.is_empty())
+        check_alpn(&self.alpns, Some(alpn).filter(|alpn| !alpn.is_empty())).is_ok()
     }
 
     /// The key in a usable record, and its terms if they have an ALPN in common with ours.
@@ -133,5 +138,11 @@ impl ClientConfig {
             alpn: alpn.unwrap_or_default().to_vec(),
         });
         Some((self.trust.check_record(record, now)?, terms.ok()))
+    }
+}
+
+impl From<ClientConfig> for quinn::ClientConfig {
+    fn from(config: ClientConfig) -> Self {
+        adapter::client_config(config)
     }
 }

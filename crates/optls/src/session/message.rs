@@ -3,14 +3,12 @@
 use firstflight_session::aead::Cipher;
 use firstflight_session::codec::{DecodeError, Put, Reader};
 use firstflight_session::kdf::{self, Hash, Transcript};
-use firstflight_session::{Limits, UnixTime, x25519};
+use firstflight_session::{Limits, MAX_ALPNS, UnixTime, x25519};
 
 use super::tree::Proof;
 use super::{Mode, VERSION};
 use crate::PublicKey;
 use crate::credential::Owner;
-
-pub(super) const MAX_ALPNS: usize = 32;
 
 /// Without early data a hello gives its time only in these steps, in seconds.
 pub(super) const CLOCK_STEP: u64 = 1024;

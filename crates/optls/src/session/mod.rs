@@ -23,9 +23,7 @@ mod tests;
 mod ticket;
 mod tree;
 
-use std::sync::{Mutex, MutexGuard, PoisonError};
-
-use firstflight_session::{Secret, Version};
+use firstflight_session::{Secret, Version, lock};
 
 pub use self::cache::Cache;
 pub use self::client_config::ClientConfig;
@@ -79,9 +77,4 @@ impl Psk {
         }
         Ok(Self { label, secret })
     }
-}
-
-/// No update under these locks can be left half done, so a panic elsewhere does not matter.
-fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }

@@ -4,7 +4,7 @@ use std::collections::HashMap;
 use std::fmt;
 use std::sync::{Arc, Mutex};
 
-use firstflight_session::{Env, RatchetPolicy, Secret};
+use firstflight_session::{Env, RatchetPolicy, Secret, adapter::Handshakes, collect_alpns};
 
 use super::replay::ReplayFilter;
 use super::server_key::Keys;
@@ -12,8 +12,10 @@ use super::ticket::TicketKeys;
 use super::{Mode, Psk, ServerKey, lock};
 use crate::Error;
 
-/// The server's side of OPTLS. Clones share their keys, so keep one to call
-/// [`replace`](Self::replace) on.
+/// The server's side of OPTLS. It converts into a [`quinn::ServerConfig`].
+///
+/// Clones share their keys, so keep one to call
+/// [`replace_key`](Self::replace_key) on.
 ///
 /// ```
 /// use firstflight_record::{Credential, Identity, Record};
@@ -80,15 +82,15 @@ impl ServerConfig {
     ///
     /// A server issues and takes tickets only if it allows [`Mode::SemiStatic`] and a PSK mode.
     /// Without the first, only the holders of an external [`Psk`] get in.
-    pub fn with_modes(mut self, modes: &[Mode]) -> Self {
-        self.modes = modes.to_vec();
+    pub fn with_modes(mut self, modes: impl IntoIterator<Item = Mode>) -> Self {
+        self.modes = modes.into_iter().collect();
         self
     }
 
     /// Hands early data to the application, although anyone on the path can replay it.
     ///
     /// It is not forward secret either. `bloom-quic` has neither fault.
-    pub fn with_replayable_early_data(mut self) -> Self {
+    pub fn with_early_data_replayable(mut self) -> Self {
         self.early_data = true;
         self
     }
@@ -107,8 +109,8 @@ impl ServerConfig {
     }
 
     /// Accepts these application protocols, the preferred one first.
-    pub fn with_alpns(mut self, alpns: impl IntoIterator<Item = impl Into<Vec<u8>>>) -> Self {
-        self.alpns = alpns.into_iter().map(Into::into).collect();
+    pub fn with_alpns(mut self, alpns: impl IntoIterator<Item = impl AsRef<[u8]>>) -> Self {
+        self.alpns = collect_alpns(alpns);
         self
     }
 
@@ -131,7 +133,7 @@ impl ServerConfig {
     ///
     /// The old key and all tickets stop working. Clients that relied on them get the new
     /// credential within the same round trip, and lose only their early data.
-    pub fn replace(&self, key: impl Into<ServerKey>) {
+    pub fn replace_key(&self, key: impl Into<ServerKey>) {
         self.keys.replace(key.into());
         *lock(&self.tickets) = TicketKeys::default();
     }
@@ -144,6 +146,12 @@ impl ServerConfig {
     /// with any other's record is sent the credential.
     pub fn record_section(&self) -> Result<Vec<u8>, Error> {
         self.keys.record_section(&self.env)
+    }
+}
+
+impl From<ServerConfig> for quinn::ServerConfig {
+    fn from(config: ServerConfig) -> Self {
+        Handshakes::from(config).into()
     }
 }
 

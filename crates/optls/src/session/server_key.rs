@@ -13,7 +13,7 @@ use firstflight_session::{Env, ErrorKind, HandshakeError, UnixTime};
 use super::lock;
 use super::message::{CLOCK_STEP, ClientHello, KeyName, key_name};
 use crate::credential::{Bound, Owner};
-use crate::{CertifiedKey, Curve, DhKey, Error, Issuer, Period, Role, trust};
+use crate::{CertifiedKey, Curve, Error, Issuer, Period, PrivateKey, Role, trust};
 
 const LIFETIME: Duration = Duration::from_secs(24 * 3600);
 const OVERLAP: Duration = Duration::from_secs(11 * 3600);
@@ -62,6 +62,12 @@ impl From<Identity> for ServerKey {
     }
 }
 
+impl From<&Identity> for ServerKey {
+    fn from(identity: &Identity) -> Self {
+        identity.clone().into()
+    }
+}
+
 pub(super) struct Keys(Mutex<State>);
 
 struct State {
@@ -71,7 +77,7 @@ struct State {
 }
 
 struct Live {
-    key: Arc<DhKey>,
+    key: Arc<PrivateKey>,
     name: KeyName,
     owner: Owner,
     period: Period,
@@ -80,9 +86,9 @@ struct Live {
 }
 
 impl Live {
-    fn new(key: Arc<DhKey>, owner: Owner, period: Period) -> Self {
+    fn new(key: Arc<PrivateKey>, owner: Owner, period: Period) -> Self {
         Self {
-            name: key_name(key.public(), owner),
+            name: key_name(&key.public_key(), owner),
             owner,
             key,
             period,
@@ -95,8 +101,11 @@ impl Live {
         match &self.delegation {
             Some((bytes, signed_with)) if *signed_with == chain => Ok(bytes.clone()),
             _ => {
-                let bytes =
-                    issuer.sign(self.key.public(), Role::Server, Bound::Period(self.period))?;
+                let bytes = issuer.sign(
+                    self.key.public_key(),
+                    Role::Server,
+                    Bound::Period(self.period),
+                )?;
                 self.delegation = Some((bytes.clone(), chain));
                 Ok(bytes)
             }
@@ -120,7 +129,7 @@ impl State {
                     .first()
                     .is_none_or(|newest| !newest.period.contains(now + OVERLAP))
                 {
-                    let key = Arc::new(DhKey::generate_with(Curve::X25519, &*env.random));
+                    let key = Arc::new(PrivateKey::generate_with(Curve::X25519, &*env.random));
                     self.live.truncate(1);
                     self.live.insert(
                         0,
@@ -154,7 +163,7 @@ impl Keys {
         &self,
         hello: &ClientHello<'_>,
         env: &Env,
-    ) -> Result<(Arc<DhKey>, Owner, Vec<u8>), HandshakeError> {
+    ) -> Result<(Arc<PrivateKey>, Owner, Vec<u8>), HandshakeError> {
         let mut guard = lock(&self.0);
         guard.advance(env.clock.wall(), env);
         let State {
@@ -192,9 +201,9 @@ impl Keys {
                 let issuer = issuer.clone();
                 drop(guard);
                 // Anyone can ask for any nonce, so a key that lasts would be good in a thief's hands.
-                let key = Arc::new(DhKey::generate_with(Curve::X25519, &*env.random));
+                let key = Arc::new(PrivateKey::generate_with(Curve::X25519, &*env.random));
                 let delegation =
-                    issuer.sign(key.public(), Role::Server, Bound::Nonce(hello.nonce))?;
+                    issuer.sign(key.public_key(), Role::Server, Bound::Nonce(hello.nonce))?;
                 Ok((key, owner, delegation))
             }
         }
@@ -210,6 +219,9 @@ impl Keys {
         let period = newest
             .period
             .within(Period::starting(now, Period::MAX_DELEGATION));
-        Ok(trust::record_section(newest.key.public().x25519()?, period))
+        Ok(trust::record_section(
+            newest.key.public_key().x25519()?,
+            period,
+        ))
     }
 }

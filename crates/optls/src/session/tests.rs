@@ -18,7 +18,7 @@ use super::message::{self, ClientHello, ServerFlight, ServerHello, ServerTerms};
 use super::tree::{EphemeralBranch, Proof, StaticBranch};
 use super::{ClientConfig, Mode, Psk, ServerConfig, ServerKey, lock};
 use crate::credential::{Bound, Owner};
-use crate::{CertifiedKey, Credential, Curve, DhKey, Error, Issuer, Period, Role};
+use crate::{CertifiedKey, Credential, Curve, Error, Issuer, Period, PrivateKey, Role};
 
 const DAY: Duration = Duration::from_secs(86_400);
 
@@ -30,12 +30,12 @@ fn owner() -> Owner {
     Owner::identity(identity().id())
 }
 
-fn key(seed: u64) -> DhKey {
-    DhKey::generate_with(Curve::X25519, &SeededRandom::new(seed))
+fn key(seed: u64) -> PrivateKey {
+    PrivateKey::generate_with(Curve::X25519, &SeededRandom::new(seed))
 }
 
 /// A delegation to `key`, with none of the checks that an honest issuer makes.
-fn signed(key: &crate::PublicKey, bound: Bound) -> Credential {
+fn signed(key: crate::PublicKey, bound: Bound) -> Credential {
     Credential::from_bytes(
         &Issuer::from(identity())
             .sign(key, Role::Server, bound)
@@ -48,16 +48,16 @@ fn for_days(days: u32) -> Bound {
     Bound::Period(Period::starting(TestClock::START, days * DAY))
 }
 
-fn server(credential: Credential, key: DhKey) -> ServerConfig {
+fn server(credential: Credential, key: PrivateKey) -> ServerConfig {
     ServerConfig::new(CertifiedKey::mismatched(credential, key)).with_env(env(20))
 }
 
 fn honest_server() -> ServerConfig {
-    server(signed(key(1).public(), for_days(1)), key(1))
+    server(signed(key(1).public_key(), for_days(1)), key(1))
 }
 
 fn client() -> ClientConfig {
-    ClientConfig::new(identity().id()).with_env(env(10))
+    ClientConfig::new([identity().id()]).with_env(env(10))
 }
 
 /// One side of a handshake, and everything that it has put out.
@@ -166,7 +166,7 @@ impl Tap {
 
 #[test]
 fn a_wrong_semi_static_key_is_named() {
-    let impostor = server(signed(key(1).public(), for_days(1)), key(2));
+    let impostor = server(signed(key(1).public_key(), for_days(1)), key(2));
     assert_eq!(failure(&client(), &impostor), Error::WrongKey.into());
 }
 
@@ -175,7 +175,7 @@ fn a_failed_handshake_leaves_nothing_in_the_cache() {
     let client = client();
     failure(
         &client,
-        &server(signed(key(1).public(), for_days(1)), key(2)),
+        &server(signed(key(1).public_key(), for_days(1)), key(2)),
     );
     let next = End::client(&client);
     assert_eq!((next.hello().known_key, next.hello().psk), (None, None));
@@ -186,13 +186,13 @@ fn an_over_long_delegation_is_named() {
     assert!(
         handshake(
             &client(),
-            &server(signed(key(1).public(), for_days(7)), key(1))
+            &server(signed(key(1).public_key(), for_days(7)), key(1))
         )
         .is_ok()
     );
     let error = failure(
         &client(),
-        &server(signed(key(1).public(), for_days(8)), key(1)),
+        &server(signed(key(1).public_key(), for_days(8)), key(1)),
     );
     assert_eq!(
         error,
@@ -206,7 +206,7 @@ fn an_over_long_delegation_is_named() {
 #[test]
 fn a_delegation_for_another_nonce_is_named() {
     let nonce = End::client(&client()).hello().nonce;
-    let thief = server(signed(key(1).public(), Bound::Nonce(nonce)), key(1));
+    let thief = server(signed(key(1).public_key(), Bound::Nonce(nonce)), key(1));
     assert!(handshake(&client(), &thief).is_ok());
     assert_eq!(
         failure(&client().with_env(env(11)), &thief),
@@ -239,7 +239,7 @@ fn a_low_order_share_or_key_is_named() {
     assert_eq!(started.receive(&reply.encode()).as_ref(), Err(&expected));
 
     assert_eq!(
-        failure(&client(), &server(signed(&low.into(), for_days(1)), key(1))),
+        failure(&client(), &server(signed(low.into(), for_days(1)), key(1))),
         expected
     );
 }
@@ -247,7 +247,7 @@ fn a_low_order_share_or_key_is_named() {
 #[test]
 fn a_server_cannot_choose_a_mode_that_was_not_offered() {
     let refuses = |client: &ClientConfig, mode| {
-        let share = (mode != Mode::Psk).then(|| key(3).public().x25519().unwrap());
+        let share = (mode != Mode::Psk).then(|| key(3).public_key().x25519().unwrap());
         End::client(client)
             .receive(
                 &ServerHello {
@@ -298,10 +298,10 @@ fn a_stolen_semi_static_key_opens_early_data_and_nothing_else() {
     let (tap, tapped) = Tap::new(21);
     let server = honest_server()
         .with_env(tapped)
-        .with_replayable_early_data();
+        .with_early_data_replayable();
     let client = client()
         .with_mode(Mode::SemiStatic)
-        .with_replayable_early_data();
+        .with_early_data_replayable();
     handshake(&client, &server).unwrap();
     let (client, server) = handshake(&client, &server).unwrap();
 
@@ -351,7 +351,7 @@ fn a_stolen_semi_static_key_opens_early_data_and_nothing_else() {
 
 #[test]
 fn a_client_can_make_up_a_whole_transcript_from_the_public_credential() {
-    let credential = signed(key(1).public(), for_days(1));
+    let credential = signed(key(1).public_key(), for_days(1));
     let (tap, tapped) = Tap::new(12);
     let mut client = End::client(&client().with_env(tapped).with_mode(Mode::SemiStatic));
     let (share, client_hello) = (client.hello().share.unwrap(), client.sent[0].clone());
@@ -375,7 +375,7 @@ fn a_client_can_make_up_a_whole_transcript_from_the_public_credential() {
     for part in [&client_hello[..], &hello, &flight, &owner().0, &[]] {
         transcript.add(part);
     }
-    let branch = StaticBranch::new(&x.agree(&credential.key().x25519().unwrap()).unwrap());
+    let branch = StaticBranch::new(&x.agree(&credential.public_key().x25519().unwrap()).unwrap());
     flight.put_vector(&[]);
     flight.put(&branch.prove(Proof::ServerFinished, &transcript.hash()));
 
@@ -439,10 +439,10 @@ fn no_two_hellos_share_a_ticket() {
 
 #[test]
 fn a_record_cannot_delegate_for_over_seven_days() {
-    let trust = crate::Trust::from(identity().id());
+    let trust = crate::Trust::new([identity().id()]);
     let accepted = [7, 8].map(|days| {
         let period = Period::starting(TestClock::START, days * DAY);
-        let section = crate::trust::record_section(key(1).public().x25519().unwrap(), period);
+        let section = crate::trust::record_section(key(1).public_key().x25519().unwrap(), period);
         let record = Record::builder(NodeId([7; 16]), 1, period.not_before(), period.not_after());
         let record = record
             .section(super::VERSION, section)
@@ -478,15 +478,15 @@ fn no_stored_key_answers_for_a_delegation_to_a_nonce() {
         };
         let (first, second) = (fetch(), fetch());
         assert_eq!(first.period(), None);
-        assert_ne!(first.key(), second.key());
-        assert_ne!(*first.key(), stolen_public.into());
+        assert_ne!(first.public_key(), second.public_key());
+        assert_ne!(first.public_key(), stolen_public.into());
         assert!(handshake(&victim, &real).is_ok());
     }
 }
 
 #[test]
 fn a_delegation_to_a_nonce_is_not_renewed() {
-    let old = signed(key(1).public(), Bound::Nonce([0; 32]));
+    let old = signed(key(1).public_key(), Bound::Nonce([0; 32]));
     let renewed = Issuer::from(identity()).renew(&old, Period::starting(TestClock::START, DAY));
     assert!(renewed.unwrap_err().to_string().contains("one handshake"));
 }
@@ -495,16 +495,16 @@ fn a_delegation_to_a_nonce_is_not_renewed() {
 #[test]
 fn the_two_sides_share_no_secret_unless_they_agree_on_the_owner() {
     let (tap, tapped) = Tap::new(13);
-    let server = honest_server().with_replayable_early_data();
+    let server = honest_server().with_early_data_replayable();
     let client = client()
         .with_env(tapped)
         .with_mode(Mode::SemiStatic)
-        .with_replayable_early_data();
+        .with_early_data_replayable();
     handshake(&client, &server).unwrap();
     let (client, server) = handshake(&client, &server).unwrap();
 
     let x = tap.key_of(client.hello().share.unwrap());
-    let branch = StaticBranch::new(&x.agree(&key(1).public().x25519().unwrap()).unwrap());
+    let branch = StaticBranch::new(&x.agree(&key(1).public_key().x25519().unwrap()).unwrap());
     let flight = ServerFlight::decode(&mut Reader::new(&server.sent[1])).unwrap();
     assert!(flight.terms.credential.is_empty());
     let agrees = |owner: Owner| {

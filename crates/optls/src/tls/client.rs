@@ -3,6 +3,7 @@
 use std::io;
 use std::sync::Arc;
 
+use firstflight_session::collect_alpns;
 use quinn_proto::crypto::rustls::QuicClientConfig;
 use rustls::client::Resumption;
 use rustls::client::danger::ServerCertVerifier;
@@ -48,7 +49,7 @@ impl Client {
     }
 
     /// Uses `key` for new connections, in place of any earlier credential on its curve.
-    pub fn replace(&self, key: CertifiedKey) {
+    pub fn replace_key(&self, key: CertifiedKey) {
         self.keys.replace(key);
     }
 
@@ -91,14 +92,14 @@ impl ClientBuilder {
     ///
     /// The first hello carries a share on the first scheme's curve. A server whose credential is on
     /// the other curve costs one more round trip.
-    pub fn with_schemes(mut self, schemes: &[Scheme]) -> Self {
-        self.verifier.schemes = schemes.to_vec();
+    pub fn with_schemes(mut self, schemes: impl IntoIterator<Item = Scheme>) -> Self {
+        self.verifier.schemes = schemes.into_iter().collect();
         self
     }
 
     /// Offers these application protocols.
-    pub fn with_alpns(mut self, alpns: impl IntoIterator<Item = impl Into<Vec<u8>>>) -> Self {
-        self.alpns = alpns.into_iter().map(Into::into).collect();
+    pub fn with_alpns(mut self, alpns: impl IntoIterator<Item = impl AsRef<[u8]>>) -> Self {
+        self.alpns = collect_alpns(alpns);
         self
     }
 

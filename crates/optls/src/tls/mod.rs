@@ -13,17 +13,17 @@
 //!
 //! use firstflight_record::Identity;
 //! use optls::tls::{Client, Scheme, Server};
-//! use optls::{CertifiedKey, Curve, DhKey, Period, Role, Trust, x509::Signer};
+//! use optls::{CertifiedKey, Curve, PrivateKey, Period, Role, Roots, Trust, x509::Signer};
 //!
 //! # #[tokio::main(flavor = "current_thread")]
 //! # async fn main() -> Result<(), Box<dyn std::error::Error>> {
 //! let period = Period::from_now(Duration::from_secs(90 * 86_400));
 //! let authority = Signer::root("Example root", &Identity::generate(), period)?;
-//! let key = DhKey::generate(Curve::X25519);
-//! let credential = authority.certify(key.public(), &["example.net"], Role::Server, period)?;
+//! let key = PrivateKey::generate(Curve::X25519);
+//! let credential = authority.certify(key.public_key(), &["example.net"], Role::Server, period)?;
 //!
 //! let server = Server::builder(CertifiedKey::new(credential, key)?).build();
-//! let client = Client::builder(Trust::default().with_roots(authority.certificates())?).build();
+//! let client = Client::builder(Trust::default().with_roots(Roots::new(authority.certificates())?)).build();
 //!
 //! let (near, far) = tokio::io::duplex(4096);
 //! let ((_stream, how), _) = tokio::try_join!(client.connect("example.net", near), server.accept(far))?;

@@ -11,7 +11,7 @@ use rustls::crypto::{
 use rustls::{NamedGroup, ProtocolVersion, SupportedCipherSuite, Tls13CipherSuite};
 
 use super::scope;
-use crate::{Curve, DhKey, PublicKey};
+use crate::{Curve, PrivateKey, PublicKey};
 
 /// The provider, with `curves` as its groups in that order.
 #[allow(
@@ -47,7 +47,7 @@ struct Group(Curve);
 
 impl SupportedKxGroup for Group {
     fn start(&self) -> Result<Box<dyn ActiveKeyExchange>, rustls::Error> {
-        Ok(Box::new(Exchange(DhKey::generate(self.0))))
+        Ok(Box::new(Exchange(PrivateKey::generate(self.0))))
     }
 
     fn name(&self) -> NamedGroup {
@@ -62,12 +62,12 @@ impl SupportedKxGroup for Group {
     }
 }
 
-pub(super) struct Exchange(pub(super) DhKey);
+pub(super) struct Exchange(pub(super) PrivateKey);
 
 impl ActiveKeyExchange for Exchange {
     fn complete(self: Box<Self>, peer_share: &[u8]) -> Result<SharedSecret, rustls::Error> {
         scope::with(|scope| {
-            let peer_share = PublicKey::from_bytes(self.0.public().curve(), peer_share)?;
+            let peer_share = PublicKey::from_bytes(self.0.public_key().curve(), peer_share)?;
             let secret = self.0.agree(&peer_share)?;
             scope.ephemeral = Some(self.0);
             scope.peer_share = Some(peer_share);
@@ -76,11 +76,11 @@ impl ActiveKeyExchange for Exchange {
     }
 
     fn pub_key(&self) -> &[u8] {
-        self.0.public().as_bytes()
+        self.0.public.as_bytes()
     }
 
     fn group(&self) -> NamedGroup {
-        group(self.0.public().curve())
+        group(self.0.public_key().curve())
     }
 }
 

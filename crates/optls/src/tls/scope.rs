@@ -11,7 +11,7 @@ use firstflight_session::{PeerIdentity, Secret};
 use rustls::{CertificateError, PeerMisbehaved};
 
 use super::{Authentication, Scheme};
-use crate::{Curve, DhKey, Error, PublicKey};
+use crate::{Curve, Error, PrivateKey, PublicKey};
 
 thread_local! {
     static CURRENT: RefCell<Option<Scope>> = const { RefCell::new(None) };
@@ -23,7 +23,7 @@ pub(super) struct Scope {
     /// The curve of the credential that the server chose. No other group may win.
     pub(super) curve: Option<Curve>,
     /// Our ephemeral key, until the peer's MAC is checked or the handshake ends.
-    pub(super) ephemeral: Option<DhKey>,
+    pub(super) ephemeral: Option<PrivateKey>,
     /// The peer's ephemeral share.
     pub(super) peer_share: Option<PublicKey>,
     /// The key in the peer's credential and whom it stands for, once the credential is verified.

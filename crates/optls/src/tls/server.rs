@@ -3,6 +3,7 @@
 use std::io;
 use std::sync::Arc;
 
+use firstflight_session::collect_alpns;
 use quinn_proto::crypto::rustls::QuicServerConfig;
 use rustls::server::danger::ClientCertVerifier;
 use rustls::server::{NoServerSessionStorage, ResolvesServerCert};
@@ -49,7 +50,7 @@ impl Server {
     }
 
     /// Uses `key` for new connections, in place of any earlier credential on its curve.
-    pub fn replace(&self, key: CertifiedKey) {
+    pub fn replace_key(&self, key: CertifiedKey) {
         self.keys.replace(key);
     }
 
@@ -89,14 +90,14 @@ impl ServerBuilder {
     }
 
     /// Uses only these schemes, in this order of preference. The default is [`Scheme::ALL`].
-    pub fn with_schemes(mut self, schemes: &[Scheme]) -> Self {
-        self.resolver.schemes = schemes.to_vec();
+    pub fn with_schemes(mut self, schemes: impl IntoIterator<Item = Scheme>) -> Self {
+        self.resolver.schemes = schemes.into_iter().collect();
         self
     }
 
     /// Accepts these application protocols, in this order of preference.
-    pub fn with_alpns(mut self, alpns: impl IntoIterator<Item = impl Into<Vec<u8>>>) -> Self {
-        self.alpns = alpns.into_iter().map(Into::into).collect();
+    pub fn with_alpns(mut self, alpns: impl IntoIterator<Item = impl AsRef<[u8]>>) -> Self {
+        self.alpns = collect_alpns(alpns);
         self
     }
 

@@ -14,20 +14,20 @@ use super::scope::{self, Scope};
 use super::verify::Verifier;
 use super::{Client, Scheme, Server, provider};
 use crate::credential::Bound;
-use crate::{CertifiedKey, Credential, Curve, DhKey, Error, Issuer, Period, Role, Trust};
+use crate::{CertifiedKey, Credential, Curve, Error, Issuer, Period, PrivateKey, Role, Trust};
 
 fn identity() -> Identity {
     Identity::from_seed(&[1; 32])
 }
 
 fn trust() -> Trust {
-    identity().id().into()
+    Trust::new([identity().id()])
 }
 
-fn signed(key: &DhKey, role: Role, bound: Bound) -> Credential {
+fn signed(key: &PrivateKey, role: Role, bound: Bound) -> Credential {
     Credential::from_bytes(
         &Issuer::from(identity())
-            .sign(key.public(), role, bound)
+            .sign(key.public_key(), role, bound)
             .unwrap(),
     )
     .unwrap()
@@ -38,14 +38,14 @@ fn for_days(days: u64) -> Bound {
 }
 
 fn certified(curve: Curve, role: Role, bound: Bound) -> CertifiedKey {
-    let key = DhKey::generate(curve);
+    let key = PrivateKey::generate(curve);
     CertifiedKey::new(signed(&key, role, bound), key).unwrap()
 }
 
 fn stolen(curve: Curve, role: Role) -> CertifiedKey {
     CertifiedKey::mismatched(
-        signed(&DhKey::generate(curve), role, for_days(1)),
-        DhKey::generate(curve),
+        signed(&PrivateKey::generate(curve), role, for_days(1)),
+        PrivateKey::generate(curve),
     )
 }
 
@@ -104,7 +104,7 @@ fn talk([client, server]: &mut [End; 2]) -> Result<(), rustls::Error> {
 }
 
 fn client_for(scheme: Scheme) -> Client {
-    Client::builder(trust()).with_schemes(&[scheme]).build()
+    Client::builder(trust()).with_schemes([scheme]).build()
 }
 
 /// Our verifier on another provider.
@@ -267,7 +267,7 @@ fn code_points_are_private_and_unknown_to_rustls() {
 /// A client's ephemeral key, and the server's public key. It plays both the client's key exchange
 /// and the server's signer.
 #[derive(Clone, Debug)]
-struct Forger(DhKey, crate::PublicKey);
+struct Forger(PrivateKey, crate::PublicKey);
 
 impl SupportedKxGroup for Forger {
     fn start(&self) -> Result<Box<dyn ActiveKeyExchange>, rustls::Error> {
@@ -307,8 +307,12 @@ impl sign::Signer for Forger {
 #[test]
 fn a_client_can_make_up_a_whole_transcript_from_the_public_credential() {
     let scheme = Scheme::X25519Mixed;
-    let credential = signed(&DhKey::generate(Curve::X25519), Role::Server, for_days(1));
-    let forger = Forger(DhKey::generate(Curve::X25519), *credential.key());
+    let credential = signed(
+        &PrivateKey::generate(Curve::X25519),
+        Role::Server,
+        for_days(1),
+    );
+    let forger = Forger(PrivateKey::generate(Curve::X25519), credential.public_key());
 
     let mut server = server_for(scheme);
     let forged = sign::CertifiedKey::new(

@@ -13,17 +13,17 @@
 //! use std::time::Duration;
 //!
 //! use firstflight_record::Identity;
-//! use optls::{Curve, DhKey, Period, Role, Trust, x509::Signer};
+//! use optls::{Curve, PrivateKey, Period, Role, Roots, Trust, x509::Signer};
 //!
 //! let period = Period::from_now(Duration::from_secs(90 * 86_400));
 //! let authority = Signer::root("Example root", &Identity::generate(), period)?;
-//! let key = DhKey::generate(Curve::X25519);
-//! let credential = authority.certify(key.public(), &["example.net"], Role::Server, period)?;
+//! let key = PrivateKey::generate(Curve::X25519);
+//! let credential = authority.certify(key.public_key(), &["example.net"], Role::Server, period)?;
 //!
-//! let trust = Trust::default().with_roots(authority.certificates())?;
+//! let trust = Trust::default().with_roots(Roots::new(authority.certificates())?);
 //! assert!(trust.verify_server(&credential, "example.net", period.not_before()).is_ok());
 //! assert!(trust.verify_server(&credential, "example.org", period.not_before()).is_err());
-//! # Ok::<(), optls::Error>(())
+//! # Ok::<(), Box<dyn std::error::Error>>(())
 //! ```
 
 mod build;
@@ -35,7 +35,7 @@ use rustls::pki_types::SignatureVerificationAlgorithm;
 use x509_cert::spki::ObjectIdentifier;
 
 pub use self::signer::Signer;
-pub(crate) use self::verify::{Parsed, Roots, Use, check_delegation};
+pub(crate) use self::verify::{Parsed, Use, check, check_delegation};
 use crate::credential::Statement;
 
 /// RFC 9345, section 4.2.

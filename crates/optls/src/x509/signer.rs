@@ -13,10 +13,11 @@ use x509_cert::der::oid::db::rfc5280::ID_KP_SERVER_AUTH;
 use x509_cert::ext::pkix::{BasicConstraints, ExtendedKeyUsage, SubjectAltName};
 
 use super::build::{self, Profile};
+use super::verify::check_path;
 use super::{DELEGATION_SCHEMES, Parsed, Use, delegation_message};
 use crate::credential::Delegator;
 use crate::key::file::load_private;
-use crate::{Credential, Error, Period, PublicKey, Role};
+use crate::{Credential, Error, Period, PublicKey, Role, Roots};
 
 /// A signing key and its certificate chain. Clones are cheap.
 ///
@@ -84,7 +85,7 @@ impl Signer {
     /// Issues a certificate for a Diffie-Hellman key. A name is a DNS name or an IP address.
     pub fn certify(
         &self,
-        key: &PublicKey,
+        key: PublicKey,
         names: &[&str],
         role: Role,
         period: Period,
@@ -133,9 +134,8 @@ impl Signer {
             }
             _ => Role::Server,
         };
-        let mut own = super::Roots::default();
-        own.add(&self.0.cert[0])?;
-        own.check_path(chain, Use::Agree, role, leaf.period().not_before())
+        let own = Roots::new(&self.0.cert[..1]).map_err(|error| Error::invalid("root", error))?;
+        check_path(&own, chain, Use::Agree, role, leaf.period().not_before())
             .map_err(|_| not_ours())?;
         old.check_renewable(period)?;
         let profile = Profile::Leaf {
@@ -143,7 +143,7 @@ impl Signer {
             role,
             purpose: Use::Agree,
         };
-        Credential::from_certificates(&self.issue(profile, &old.key().to_spki(), period)?)
+        Credential::from_certificates(&self.issue(profile, &old.public_key().to_spki(), period)?)
     }
 
     /// The new certificate, followed by as much of our chain as a peer needs.

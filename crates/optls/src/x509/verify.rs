@@ -2,7 +2,7 @@
 //! key usage. It ignores key usage, so that is checked here.
 
 use firstflight_session::{PeerIdentity, UnixTime};
-use rustls::pki_types::{self, CertificateDer, ServerName, TrustAnchor};
+use rustls::pki_types::{self, CertificateDer, ServerName};
 use webpki::EndEntityCert;
 use x509_cert::Certificate;
 use x509_cert::der::{Decode, Encode};
@@ -10,7 +10,7 @@ use x509_cert::ext::pkix::KeyUsage;
 
 use super::{DELEGATION_SCHEMES, DELEGATION_USAGE, delegation_message};
 use crate::trust::{Standing, Subject};
-use crate::{Curve, Error, Period, PublicKey, Role};
+use crate::{Curve, Error, Period, PublicKey, Role, Roots};
 
 /// What a certificate's key is used for.
 #[derive(Clone, Copy)]
@@ -78,91 +78,78 @@ impl Parsed {
     }
 }
 
-/// Trusted certificate authorities.
-#[derive(Clone, Debug, Default)]
-pub(crate) struct Roots(std::sync::Arc<Vec<TrustAnchor<'static>>>);
-
-impl Roots {
-    pub(crate) fn add(&mut self, root: &CertificateDer<'_>) -> Result<(), Error> {
-        let anchor = webpki::anchor_from_trusted_cert(root)
-            .map_err(|error| Error::invalid("root", error))?;
-        std::sync::Arc::make_mut(&mut self.0).push(anchor.to_owned());
-        Ok(())
-    }
-
-    /// Checks a chain, which is not empty, and the name in it.
-    pub(crate) fn check(
-        &self,
-        chain: &[CertificateDer<'_>],
-        purpose: Use,
-        subject: Subject<'_>,
-        now: UnixTime,
-    ) -> Result<Standing, Error> {
-        let (leaf, parsed, period) = self.check_path(chain, purpose, subject.role(), now)?;
-        let name = match subject {
-            Subject::Server(name) => {
-                let covered = ServerName::try_from(name.strip_suffix('.').unwrap_or(name))
-                    .is_ok_and(|name| leaf.verify_is_valid_for_subject_name(&name).is_ok());
-                if !covered {
-                    return Err(Error::WrongName {
-                        name: name.to_owned(),
-                    });
-                }
-                name.to_owned()
+/// Checks a chain, which is not empty, and the name in it.
+pub(crate) fn check(
+    roots: &Roots,
+    chain: &[CertificateDer<'_>],
+    purpose: Use,
+    subject: Subject<'_>,
+    now: UnixTime,
+) -> Result<Standing, Error> {
+    let (leaf, parsed, period) = check_path(roots, chain, purpose, subject.role(), now)?;
+    let name = match subject {
+        Subject::Server(name) => {
+            let covered = ServerName::try_from(name.strip_suffix('.').unwrap_or(name))
+                .is_ok_and(|name| leaf.verify_is_valid_for_subject_name(&name).is_ok());
+            if !covered {
+                return Err(Error::WrongName {
+                    name: name.to_owned(),
+                });
             }
-            Subject::Client => match leaf.valid_dns_names().next() {
-                Some(name) => name.to_owned(),
-                None => parsed.0.tbs_certificate().subject().to_string(),
-            },
-        };
-        if name.is_empty() {
-            return Err(Error::invalid(
-                "certificate",
-                "it has no DNS name and no subject",
-            ));
+            name.to_owned()
         }
-        Ok(Standing {
-            peer: PeerIdentity::Name(name),
-            period,
-        })
+        Subject::Client => match leaf.valid_dns_names().next() {
+            Some(name) => name.to_owned(),
+            None => parsed.0.tbs_certificate().subject().to_string(),
+        },
+    };
+    if name.is_empty() {
+        return Err(Error::invalid(
+            "certificate",
+            "it has no DNS name and no subject",
+        ));
     }
+    Ok(Standing {
+        peer: PeerIdentity::Name(name),
+        period,
+    })
+}
 
-    /// Checks all but the name. It gives the leaf, and the period in which the whole path is valid.
-    pub(super) fn check_path<'a>(
-        &self,
-        chain: &'a [CertificateDer<'a>],
-        purpose: Use,
-        role: Role,
-        now: UnixTime,
-    ) -> Result<(EndEntityCert<'a>, Parsed, Period), Error> {
-        let explain = |error| explain(error, role, now);
-        let leaf = EndEntityCert::try_from(&chain[0]).map_err(explain)?;
-        let usage = match role {
-            Role::Server => webpki::KeyUsage::server_auth(),
-            Role::Client => webpki::KeyUsage::client_auth(),
-        };
-        let time = pki_types::UnixTime::since_unix_epoch(now.since_epoch());
-        let path = leaf
-            .verify_for_usage(
-                webpki::ALL_VERIFICATION_ALGS,
-                &self.0,
-                &chain[1..],
-                time,
-                usage,
-                None,
-                None,
-            )
-            .map_err(explain)?;
+/// Checks all but the name. It gives the leaf, and the period in which the whole path is valid.
+pub(super) fn check_path<'a>(
+    roots: &Roots,
+    chain: &'a [CertificateDer<'a>],
+    purpose: Use,
+    role: Role,
+    now: UnixTime,
+) -> Result<(EndEntityCert<'a>, Parsed, Period), Error> {
+    let explain = |error| explain(error, role, now);
+    let leaf = EndEntityCert::try_from(&chain[0]).map_err(explain)?;
+    let usage = match role {
+        Role::Server => webpki::KeyUsage::server_auth(),
+        Role::Client => webpki::KeyUsage::client_auth(),
+    };
+    let time = pki_types::UnixTime::since_unix_epoch(now.since_epoch());
+    let path = leaf
+        .verify_for_usage(
+            webpki::ALL_VERIFICATION_ALGS,
+            roots.anchors(),
+            &chain[1..],
+            time,
+            usage,
+            None,
+            None,
+        )
+        .map_err(explain)?;
 
-        let parsed = Parsed::new(&chain[0])?;
-        parsed.check_use(purpose)?;
-        let period =
-            path.intermediate_certificates()
-                .try_fold(parsed.period(), |period, issuer| {
-                    Parsed::new(&issuer.der()).map(|issuer| period.within(issuer.period()))
-                })?;
-        Ok((leaf, parsed, period))
-    }
+    let parsed = Parsed::new(&chain[0])?;
+    parsed.check_use(purpose)?;
+    let period = path
+        .intermediate_certificates()
+        .try_fold(parsed.period(), |period, issuer| {
+            Parsed::new(&issuer.der()).map(|issuer| period.within(issuer.period()))
+        })?;
+    Ok((leaf, parsed, period))
 }
 
 fn explain(error: webpki::Error, role: Role, now: UnixTime) -> Error {

@@ -30,7 +30,7 @@ mod period_delegation_and_tickets {
         let servers = [1, 2].map(|seed| ServerConfig::new(identity(seed)));
         subject(
             case,
-            ClientConfig::new(identity(1).id()),
+            ClientConfig::new([identity(1).id()]),
             servers,
             identity(1).id().into(),
         )
@@ -41,7 +41,7 @@ mod nonce_delegation_and_ratchet {
     use super::*;
 
     firstflight_testkit::conformance!(|case: &Case| {
-        let client = ClientConfig::new(identity(1).id())
+        let client = ClientConfig::new([identity(1).id()])
             .with_mode(Mode::SemiStatic)
             .with_ratchet(RatchetPolicy::default());
         let servers =
@@ -54,10 +54,14 @@ mod certificate {
     use super::*;
 
     firstflight_testkit::conformance!(|case: &Case| {
-        let client = ClientConfig::new(trust_in(&authority(1))).with_mode(Mode::SemiStatic);
+        let client = ClientConfig::for_trust(trust_in(&authority(1))).with_mode(Mode::SemiStatic);
         let servers = [1, 2].map(|seed| {
-            let credential =
-                authority(seed).certify(key(1).public(), &[NAME], Role::Server, period(90 * DAY));
+            let credential = authority(seed).certify(
+                key(1).public_key(),
+                &[NAME],
+                Role::Server,
+                period(90 * DAY),
+            );
             ServerConfig::new(CertifiedKey::new(credential.unwrap(), key(1)).unwrap())
         });
         subject(case, client, servers, PeerIdentity::Name(NAME.into()))
@@ -72,7 +76,7 @@ fn external(case: &Case, mode: Mode) -> Subject {
             .with_env(case.env.clone())
     };
     let [server, impostor] = [1, 2].map(|seed| {
-        let server = ServerConfig::pre_shared(psk("label", seed)).with_modes(&[mode]);
+        let server = ServerConfig::pre_shared(psk("label", seed)).with_modes([mode]);
         server
             .with_alpns(case.server_alpns.clone())
             .with_env(case.env.clone())

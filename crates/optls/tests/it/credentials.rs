@@ -3,7 +3,7 @@
 use firstflight_session::{ErrorKind, PeerIdentity};
 use firstflight_testkit::TestClock;
 use optls::{
-    CertifiedKey, ClientConfig, Credential, Curve, DhKey, Error, Issuer, Period, Role,
+    CertifiedKey, ClientConfig, Credential, Curve, Error, Issuer, Period, PrivateKey, Role, Roots,
     ServerConfig, ServerKey, Trust,
 };
 
@@ -11,7 +11,7 @@ use crate::support::*;
 
 fn certificate(seed: u8, names: &[&str], role: Role) -> Credential {
     authority(seed)
-        .certify(key(1).public(), names, role, period(90 * DAY))
+        .certify(key(1).public_key(), names, role, period(90 * DAY))
         .unwrap()
 }
 
@@ -23,13 +23,13 @@ fn certificate_holder(name: &str) -> Issuer {
 }
 
 fn delegation(issuer: &Issuer, role: Role) -> Credential {
-    issuer.delegate(key(1).public(), role, period(DAY)).unwrap()
+    issuer
+        .delegate(key(1).public_key(), role, period(DAY))
+        .unwrap()
 }
 
 fn trust() -> Trust {
-    Trust::from(identity(1).id())
-        .with_roots(authority(1).certificates())
-        .unwrap()
+    Trust::new([identity(1).id()]).with_roots(Roots::new(authority(1).certificates()).unwrap())
 }
 
 fn verify(credential: &Credential) -> Result<PeerIdentity, Error> {
@@ -39,7 +39,7 @@ fn verify(credential: &Credential) -> Result<PeerIdentity, Error> {
 fn ends(key: impl Into<ServerKey>) -> (ClientConfig, ServerConfig) {
     let clock = TestClock::new();
     (
-        ClientConfig::new(trust()).with_env(clock.env(1)),
+        ClientConfig::for_trust(trust()).with_env(clock.env(1)),
         ServerConfig::new(key).with_env(clock.env(2)),
     )
 }
@@ -113,10 +113,8 @@ fn a_wrong_name_issuer_or_role_is_named() {
 #[test]
 fn a_wrong_key_usage_is_named() {
     let clock = TestClock::new();
-    let trust = Trust::default()
-        .with_roots(&firstflight_record::load_certificates(fixture("root.pem")).unwrap())
-        .unwrap();
-    let client = || ClientConfig::new(trust.clone()).with_env(clock.env(1));
+    let trust = Trust::default().with_roots(Roots::load(fixture("root.pem")).unwrap());
+    let client = || ClientConfig::for_trust(trust.clone()).with_env(clock.env(1));
     let server =
         |name| ServerConfig::new(CertifiedKey::load(fixture(name), fixture("x25519.key")).unwrap());
     call(&client(), &server("x25519.pem"));
@@ -142,7 +140,7 @@ fn a_certificate_must_opt_in_to_delegation() {
     let error = Error::KeyUsage("lacks DelegationUsage");
     assert_eq!(
         Issuer::from(plain.clone())
-            .delegate(key(1).public(), Role::Server, period(DAY))
+            .delegate(key(1).public_key(), Role::Server, period(DAY))
             .as_ref(),
         Err(&error)
     );
@@ -150,9 +148,7 @@ fn a_certificate_must_opt_in_to_delegation() {
     // The same key has a second certificate that does opt in. A forger swaps the two.
     let opted =
         optls::x509::Signer::load(fixture("p256-delegating.pem"), fixture("p256.key")).unwrap();
-    let trust = Trust::default()
-        .with_roots(&firstflight_record::load_certificates(fixture("root.pem")).unwrap())
-        .unwrap();
+    let trust = Trust::default().with_roots(Roots::load(fixture("root.pem")).unwrap());
     let good = delegation(&opted.clone().into(), Role::Server);
     assert!(trust.verify_server(&good, NAME, TestClock::START).is_ok());
     let (bytes, old, new) = (
@@ -199,23 +195,23 @@ fn no_changed_or_cut_credential_is_accepted() {
 
 #[test]
 fn an_issuer_refuses_what_no_peer_would_accept() {
-    let (issuer, public) = (Issuer::from(identity(1)), *key(1).public());
+    let (issuer, public) = (Issuer::from(identity(1)), key(1).public_key());
     assert_eq!(
-        issuer.delegate(&public, Role::Server, period(8 * DAY)),
+        issuer.delegate(public, Role::Server, period(8 * DAY)),
         Err(Error::TooLong { seconds: 691_200 })
     );
     let backwards = Period::new(TestClock::START, TestClock::START - HOUR);
     assert_eq!(
-        issuer.delegate(&public, Role::Server, backwards),
+        issuer.delegate(public, Role::Server, backwards),
         Err(Error::EmptyPeriod)
     );
     assert_eq!(
-        authority(1).certify(&public, &[NAME], Role::Server, backwards),
+        authority(1).certify(public, &[NAME], Role::Server, backwards),
         Err(Error::EmptyPeriod)
     );
     for names in [&[][..], &["no spaces.test"], &["bücher.test"], &[""]] {
         assert!(matches!(
-            authority(1).certify(&public, names, Role::Server, period(DAY)),
+            authority(1).certify(public, names, Role::Server, period(DAY)),
             Err(Error::Invalid(_))
         ));
     }
@@ -223,7 +219,7 @@ fn an_issuer_refuses_what_no_peer_would_accept() {
         .certify_signer(&identity(5), &[NAME], Role::Server, period(DAY))
         .unwrap();
     assert!(matches!(
-        leaf.certify(&public, &[NAME], Role::Server, period(DAY)),
+        leaf.certify(public, &[NAME], Role::Server, period(DAY)),
         Err(Error::KeyUsage(_))
     ));
     assert_eq!(
@@ -267,9 +263,9 @@ fn only_the_issuer_of_a_credential_renews_it() {
         let mut swapped = old.as_bytes().to_vec();
         let at = swapped
             .windows(32)
-            .position(|window| window == key(1).public().as_bytes())
+            .position(|window| window == key(1).public_key().as_bytes())
             .unwrap();
-        swapped[at..][..32].copy_from_slice(key(2).public().as_bytes());
+        swapped[at..][..32].copy_from_slice(key(2).public_key().as_bytes());
         assert_eq!(
             issuer.renew(&Credential::from_bytes(&swapped).unwrap(), next),
             Err(Error::BadSignature)
@@ -302,9 +298,9 @@ fn a_credential_that_has_run_out_is_not_renewed() {
 
 #[test]
 fn optls_refuses_a_p256_key_by_name() {
-    let key = DhKey::generate(Curve::P256);
+    let key = PrivateKey::generate(Curve::P256);
     let credential = Issuer::from(identity(1))
-        .delegate(key.public(), Role::Server, period(DAY))
+        .delegate(key.public_key(), Role::Server, period(DAY))
         .unwrap();
     let (client, server) = ends(CertifiedKey::new(credential, key).unwrap());
     let error = refusal(&client, &server);
@@ -321,7 +317,7 @@ fn a_cached_certificate_does_not_outlast_its_intermediate() {
     let authority =
         optls::x509::Signer::load(fixture("intermediate.pem"), fixture("p256.key")).unwrap();
     let credential = authority
-        .certify(key(1).public(), &[NAME], Role::Server, period(90 * DAY))
+        .certify(key(1).public_key(), &[NAME], Role::Server, period(90 * DAY))
         .unwrap();
     assert_eq!(
         credential.certificates().unwrap()[1..],
@@ -329,11 +325,9 @@ fn a_cached_certificate_does_not_outlast_its_intermediate() {
     );
 
     let clock = TestClock::new();
-    let trust = Trust::default()
-        .with_roots(&authority.certificates()[1..])
-        .unwrap();
+    let trust = Trust::default().with_roots(Roots::new(&authority.certificates()[1..]).unwrap());
     let (client, server) = (
-        ClientConfig::new(trust).with_env(clock.env(1)),
+        ClientConfig::for_trust(trust).with_env(clock.env(1)),
         ServerConfig::new(paired(credential)),
     );
     assert_eq!(

@@ -18,13 +18,13 @@ fn early_data_needs_both_sides_to_ask_for_it() {
             let clock = TestClock::new();
             let (mut client, mut server) = (
                 client(&clock).with_mode(mode),
-                server(&clock).with_modes(&ALL),
+                server(&clock).with_modes(ALL),
             );
             if ours {
-                client = client.with_replayable_early_data();
+                client = client.with_early_data_replayable();
             }
             if theirs {
-                server = server.with_replayable_early_data();
+                server = server.with_early_data_replayable();
             }
             assert_eq!(call(&client, &server).round_trips, 2);
             let second = call(&client, &server);
@@ -39,18 +39,18 @@ fn early_data_needs_both_sides_to_ask_for_it() {
 #[test]
 fn a_record_gives_early_data_on_first_contact() {
     let clock = TestClock::new();
-    let server = server(&clock).with_replayable_early_data();
+    let server = server(&clock).with_early_data_replayable();
     let client = client(&clock).with_record(record(&server, &identity(1), period(HOUR)));
     assert_eq!(
-        call(&client.with_replayable_early_data(), &server).round_trips,
+        call(&client.with_early_data_replayable(), &server).round_trips,
         1
     );
 }
 
 #[test]
 fn an_external_psk_gives_early_data_once_the_limits_are_known() {
-    let client = ClientConfig::pre_shared(psk("a", 1)).with_replayable_early_data();
-    let server = ServerConfig::pre_shared(psk("a", 1)).with_replayable_early_data();
+    let client = ClientConfig::pre_shared(psk("a", 1)).with_early_data_replayable();
+    let server = ServerConfig::pre_shared(psk("a", 1)).with_early_data_replayable();
     assert_eq!([(); 2].map(|()| call(&client, &server).round_trips), [2, 1]);
 }
 
@@ -59,10 +59,10 @@ fn early_data_is_refused_if_its_key_alpn_or_limits_no_longer_hold() {
     let clock = TestClock::new();
     let client = client(&clock)
         .with_alpns(["a", "b"])
-        .with_replayable_early_data();
+        .with_early_data_replayable();
     let start = |key, seed| {
         let server = ServerConfig::new(delegated(key, period(DAY))).with_env(clock.env(seed));
-        server.with_alpns(["a"]).with_replayable_early_data()
+        server.with_alpns(["a"]).with_early_data_replayable()
     };
     let round_trips = |server: &ServerConfig| [(); 2].map(|()| call(&client, server).round_trips);
     assert_eq!(round_trips(&start(1, 1)), [2, 1]);
@@ -83,7 +83,7 @@ fn early_data_is_refused_if_its_key_alpn_or_limits_no_longer_hold() {
 /// The datagrams of a first flight that carries a request to `server`.
 fn recorded_flight(clock: &TestClock, server: &ServerConfig) -> Vec<Vec<u8>> {
     let client = client(clock).with_record(record(server, &identity(1), period(DAY)));
-    let mut pair = pair(&client.with_replayable_early_data(), server);
+    let mut pair = pair(&client.with_early_data_replayable(), server);
     let capture = pair.capture();
     assert_eq!(
         pair.request(b"pay 5", b"done").unwrap().as_millis() / 100,
@@ -117,7 +117,7 @@ fn delivered(flight: &[Vec<u8>], server: &ServerConfig) -> Option<Vec<u8>> {
 #[test]
 fn early_data_can_be_replayed() {
     let clock = TestClock::new();
-    let server = server(&clock).with_replayable_early_data();
+    let server = server(&clock).with_early_data_replayable();
     let flight = recorded_flight(&clock, &server);
     for _ in 0..2 {
         assert_eq!(delivered(&flight, &server).unwrap(), b"pay 5");
@@ -128,7 +128,7 @@ fn early_data_can_be_replayed() {
 fn recorded_early_data_can_be_read_with_a_stolen_semi_static_key() {
     let clock = TestClock::new();
     let holder_of =
-        |key| ServerConfig::new(delegated(key, period(DAY))).with_replayable_early_data();
+        |key| ServerConfig::new(delegated(key, period(DAY))).with_early_data_replayable();
     let flight = recorded_flight(&clock, &holder_of(1).with_env(clock.env(1)));
     assert_eq!(delivered(&flight, &holder_of(1)).unwrap(), b"pay 5");
     assert_eq!(delivered(&flight, &holder_of(2)), None);
@@ -138,7 +138,7 @@ fn recorded_early_data_can_be_read_with_a_stolen_semi_static_key() {
 fn the_filter_stops_a_replay_at_once_later_and_after_a_restart() {
     let clock = TestClock::new();
     let start = || {
-        let server = ServerConfig::new(delegated(1, period(DAY))).with_replayable_early_data();
+        let server = ServerConfig::new(delegated(1, period(DAY))).with_early_data_replayable();
         server
             .with_replay_filter(16)
             .with_env(clock.env(clock.wall().as_secs()))

@@ -3,7 +3,7 @@
 use std::fs;
 
 use firstflight_testkit::TestClock;
-use optls::{CertifiedKey, Credential, Curve, DhKey, Issuer, PublicKey, Role, Trust};
+use optls::{CertifiedKey, Credential, Curve, Issuer, PrivateKey, PublicKey, Role, Trust};
 
 use crate::support::*;
 
@@ -11,10 +11,13 @@ use crate::support::*;
 fn keys_round_trip_and_are_never_overwritten_or_printed() {
     let dir = tempfile::tempdir().unwrap();
     for curve in [Curve::X25519, Curve::P256] {
-        let (key, path) = (DhKey::generate(curve), dir.path().join(curve.to_string()));
+        let (key, path) = (
+            PrivateKey::generate(curve),
+            dir.path().join(curve.to_string()),
+        );
         key.save_new(&path).unwrap();
-        assert!(DhKey::generate(curve).save_new(&path).is_err());
-        assert_eq!(DhKey::load(&path).unwrap().to_pem(), key.to_pem());
+        assert!(PrivateKey::generate(curve).save_new(&path).is_err());
+        assert_eq!(PrivateKey::load(&path).unwrap().to_pem(), key.to_pem());
         #[cfg(unix)]
         assert_eq!(
             std::os::unix::fs::MetadataExt::mode(&fs::metadata(&path).unwrap()) & 0o777,
@@ -22,8 +25,8 @@ fn keys_round_trip_and_are_never_overwritten_or_printed() {
         );
         assert!(format!("{key:?}").contains("Secret(..)"));
 
-        key.public().save(&path).unwrap();
-        assert_eq!(&PublicKey::load(&path).unwrap(), key.public());
+        key.public_key().save(&path).unwrap();
+        assert_eq!(PublicKey::load(&path).unwrap(), key.public_key());
     }
 }
 
@@ -31,27 +34,29 @@ fn keys_round_trip_and_are_never_overwritten_or_printed() {
 fn keys_are_written_as_openssl_writes_them() {
     for name in ["x25519.key", "p256.key"] {
         let text = fs::read_to_string(fixture(name)).unwrap().replace('\r', "");
-        assert_eq!(*DhKey::load(fixture(name)).unwrap().to_pem(), text);
+        assert_eq!(*PrivateKey::load(fixture(name)).unwrap().to_pem(), text);
     }
     assert_eq!(
-        &PublicKey::load(fixture("x25519.pub")).unwrap(),
-        DhKey::load(fixture("x25519.key")).unwrap().public()
+        PublicKey::load(fixture("x25519.pub")).unwrap(),
+        PrivateKey::load(fixture("x25519.key"))
+            .unwrap()
+            .public_key()
     );
-    let sec1 = DhKey::load(fixture("p256-sec1.key")).unwrap();
+    let sec1 = PrivateKey::load(fixture("p256-sec1.key")).unwrap();
     assert_eq!(
-        sec1.public(),
-        DhKey::load(fixture("p256.key")).unwrap().public()
+        sec1.public_key(),
+        PrivateKey::load(fixture("p256.key")).unwrap().public_key()
     );
 }
 
 #[test]
 fn the_stored_delegation_format_is_stable() {
     let stored = Credential::load(fixture("delegation.pem")).unwrap();
-    let key = DhKey::load(fixture("x25519.key")).unwrap();
+    let key = PrivateKey::load(fixture("x25519.key")).unwrap();
     assert_eq!(
         Ok(&stored),
         Issuer::from(identity(1))
-            .delegate(key.public(), Role::Server, period(DAY))
+            .delegate(key.public_key(), Role::Server, period(DAY))
             .as_ref()
     );
     assert_eq!(
@@ -59,7 +64,7 @@ fn the_stored_delegation_format_is_stable() {
         (Some(identity(1).id()), Some(period(DAY)))
     );
     assert!(
-        Trust::from(identity(1).id())
+        Trust::new([identity(1).id()])
             .verify_server(&stored, NAME, TestClock::START)
             .is_ok()
     );
@@ -104,13 +109,13 @@ fn a_wrong_file_gets_a_message_with_its_name_and_the_cause() {
         );
     };
 
-    let as_key = || DhKey::load(&path).unwrap_err().to_string();
+    let as_key = || PrivateKey::load(&path).unwrap_err().to_string();
     check(
         identity(1).to_pem().to_string(),
         &as_key,
         "line 1: this is an Ed25519 signing key",
     );
-    check(key(1).public().to_pem(), &as_key, "found PUBLIC KEY");
+    check(key(1).public_key().to_pem(), &as_key, "found PUBLIC KEY");
     check(
         read("x25519.key").repeat(2),
         &as_key,

@@ -20,7 +20,7 @@ fn a_returning_client_gets_the_mode_that_it_asks_for() {
         let clock = TestClock::new();
         let (client, server) = (
             client(&clock).with_mode(mode).with_cipher(cipher),
-            server(&clock).with_modes(&ALL),
+            server(&clock).with_modes(ALL),
         );
         for expected in [WITH_CREDENTIAL, (mode, false), (mode, false)] {
             let call = call(&client, &server);
@@ -40,7 +40,7 @@ fn a_server_keeps_forward_secrecy_unless_told_otherwise() {
     call(&client, &server);
     assert_eq!(call(&client, &server).how(), RESUMED);
     assert_eq!(
-        call(&client, &server.with_modes(&[Mode::SemiStatic])).how(),
+        call(&client, &server.with_modes([Mode::SemiStatic])).how(),
         KNOWN_KEY
     );
 
@@ -58,7 +58,7 @@ fn a_restarted_server_costs_a_ticket_holder_no_round_trip() {
         let client = client(&clock).with_mode(mode);
         let start = |seed| {
             ServerConfig::new(delegated(1, period(DAY)))
-                .with_modes(&ALL)
+                .with_modes(ALL)
                 .with_env(clock.env(seed))
         };
         call(&client, &start(1));
@@ -185,7 +185,7 @@ fn a_shared_cache_keeps_clients_with_different_trust_apart() {
     let (clock, cache) = (TestClock::new(), Cache::default());
     let server = server(&clock);
     call(&client(&clock).with_cache(cache.clone()), &server);
-    let other = ClientConfig::new(identity(2).id())
+    let other = ClientConfig::new([identity(2).id()])
         .with_env(clock.env(1))
         .with_cache(cache.clone());
     assert_eq!(refusal(&other, &server).kind(), ErrorKind::WrongServer);
@@ -204,7 +204,7 @@ fn a_shared_cache_keeps_clients_with_different_trust_apart() {
 fn a_full_cache_forgets_the_least_recently_used_server() {
     let (clock, cache) = (TestClock::new(), Cache::new(2));
     let ends = [1, 2, 3].map(|seed| {
-        let client = ClientConfig::new(identity(seed).id()).with_env(clock.env(seed.into()));
+        let client = ClientConfig::new([identity(seed).id()]).with_env(clock.env(seed.into()));
         (
             client.with_cache(cache.clone()),
             ServerConfig::new(identity(seed)).with_env(clock.env(9)),
@@ -218,7 +218,7 @@ fn a_full_cache_forgets_the_least_recently_used_server() {
 async fn it_works_with_plain_quinn_endpoints() {
     let loopback = "127.0.0.1:0".parse().unwrap();
     let server = server_endpoint(loopback, ServerConfig::new(identity(1))).unwrap();
-    let client = client_endpoint(loopback, ClientConfig::new(identity(1).id())).unwrap();
+    let client = client_endpoint(loopback, ClientConfig::new([identity(1).id()])).unwrap();
     let connecting = client.connect(server.local_addr().unwrap(), NAME).unwrap();
     let (near, far) =
         tokio::try_join!(connecting, async { server.accept().await.unwrap().await }).unwrap();
@@ -243,7 +243,7 @@ fn a_record_that_lists_anothers_key_does_not_rename_its_server() {
     let borrowed = record(&server, &identity(2), period(HOUR));
     let trusting = |ids: &[u8]| {
         let ids: Vec<_> = ids.iter().map(|&seed| identity(seed).id()).collect();
-        ClientConfig::new(&ids[..])
+        ClientConfig::new(ids)
             .with_env(clock.env(1))
             .with_record(borrowed.clone())
     };
@@ -265,7 +265,7 @@ fn a_clone_for_psk_holders_takes_no_ticket_from_its_base() {
     let closed = base
         .clone()
         .with_psk(psk("member", 5))
-        .with_modes(&[Mode::PskDhe]);
+        .with_modes([Mode::PskDhe]);
     call(&client, &base);
     assert_eq!(call(&client, &base.clone()).how(), RESUMED);
     assert_eq!(refusal(&client, &closed).kind(), ErrorKind::Unsupported);

@@ -8,7 +8,7 @@ use firstflight_session::{Clock, ErrorKind, HandshakeError, PeerIdentity, System
 use firstflight_testkit::{Link, Pair, PairError, Setup, tls};
 use optls::tls::{Authentication, Client, Scheme, Server};
 use optls::x509::Signer;
-use optls::{CertifiedKey, Curve, DhKey, Error, Issuer, Period, Role, Trust};
+use optls::{CertifiedKey, Curve, Error, Issuer, Period, PrivateKey, Role, Roots, Trust};
 use rustls::client::{Resumption, WebPkiServerVerifier};
 use rustls::server::{ServerSessionMemoryCache, WebPkiClientVerifier};
 use rustls::{HandshakeKind, RootCertStore};
@@ -25,9 +25,9 @@ fn trust() -> Trust {
 }
 
 fn certified(curve: Curve, name: &str, role: Role) -> CertifiedKey {
-    let key = DhKey::generate(curve);
+    let key = PrivateKey::generate(curve);
     CertifiedKey::new(
-        ROOT.certify(key.public(), &[name], role, Period::from_now(DAY))
+        ROOT.certify(key.public_key(), &[name], role, Period::from_now(DAY))
             .unwrap(),
         key,
     )
@@ -144,7 +144,7 @@ async fn every_scheme_works_over_tcp_and_under_quinn_with_and_without_client_aut
     for scheme in Scheme::ALL {
         for mutual in [false, true] {
             let mut client = Client::builder(trust())
-                .with_schemes(&[scheme])
+                .with_schemes([scheme])
                 .with_alpns(["echo"]);
             let mut server =
                 server_on(Curve::X25519).with_key(certified(Curve::P256, NAME, Role::Server));
@@ -187,7 +187,7 @@ async fn handshakes_that_take_turns_on_one_thread_keep_their_own_secrets() {
         .with_key(certified(Curve::P256, NAME, Role::Server))
         .build();
     let [a, b, c, d] =
-        Scheme::ALL.map(|scheme| Client::builder(trust()).with_schemes(&[scheme]).build());
+        Scheme::ALL.map(|scheme| Client::builder(trust()).with_schemes([scheme]).build());
     let all = tokio::join!(
         over_pipe(&a, &server),
         over_pipe(&b, &server),
@@ -221,14 +221,12 @@ async fn the_group_follows_the_credential_even_if_that_takes_a_retry() {
 
 #[tokio::test]
 async fn delegations_by_an_identity_and_by_a_certificate_work() {
-    let trust = Trust::from(identity(2).id())
-        .with_roots(ROOT.certificates())
-        .unwrap();
+    let trust = Trust::new([identity(2).id()]).with_roots(Roots::new(ROOT.certificates()).unwrap());
     let delegate = |issuer: Issuer, role| {
-        let key = DhKey::generate(Curve::X25519);
+        let key = PrivateKey::generate(Curve::X25519);
         CertifiedKey::new(
             issuer
-                .delegate(key.public(), role, Period::from_now(DAY))
+                .delegate(key.public_key(), role, Period::from_now(DAY))
                 .unwrap(),
             key,
         )
@@ -298,7 +296,7 @@ async fn one_server_signs_for_stock_clients_and_not_for_ours() {
 #[tokio::test]
 async fn our_client_takes_a_signature_only_if_asked_to() {
     let server = server_on(Curve::X25519)
-        .with_schemes(&[])
+        .with_schemes([])
         .with_signed(signer(Role::Server).resolver())
         .build();
     assert!(
@@ -331,7 +329,7 @@ async fn a_server_that_asks_for_clients_refuses_the_anonymous_and_the_miscast() 
         cause(over_tcp(&client, &server).await.1),
         Error::WrongRole(Role::Client)
     );
-    client.replace(certified(Curve::X25519, NAME, Role::Client));
+    client.replace_key(certified(Curve::X25519, NAME, Role::Client));
     assert_eq!(
         over_tcp(&client, &server).await.1.unwrap().client,
         Some(Scheme::X25519)
@@ -365,18 +363,16 @@ async fn a_stock_client_can_authenticate_with_a_signature() {
 
 #[tokio::test]
 async fn a_bad_credential_is_named_and_can_be_replaced_without_a_restart() {
-    let key = DhKey::generate(Curve::X25519);
+    let key = PrivateKey::generate(Curve::X25519);
     let past = Period::starting(SystemClock.wall() - 2 * DAY, DAY);
     let expired = Issuer::from(identity(2))
-        .delegate(key.public(), Role::Server, past)
+        .delegate(key.public_key(), Role::Server, past)
         .unwrap();
     let roots = [
         ROOT.certificates().to_vec(),
         firstflight_record::load_certificates(fixture("root.pem")).unwrap(),
     ];
-    let trust = Trust::from(identity(2).id())
-        .with_roots(&roots.concat())
-        .unwrap();
+    let trust = Trust::new([identity(2).id()]).with_roots(Roots::new(&roots.concat()).unwrap());
     let client = Client::builder(trust).with_signed(stock_verifier()).build();
     let server = server_on(Curve::X25519).build();
     let mut pair = under_quinn(&client, &server);
@@ -393,7 +389,7 @@ async fn a_bad_credential_is_named_and_can_be_replaced_without_a_restart() {
         ),
     ];
     for (key, words) in cases {
-        server.replace(key);
+        server.replace_key(key);
         assert!(
             cause(over_tcp(&client, &server).await.0)
                 .to_string()
@@ -414,7 +410,7 @@ async fn a_bad_credential_is_named_and_can_be_replaced_without_a_restart() {
             );
         }
     }
-    server.replace(certified(Curve::X25519, NAME, Role::Server));
+    server.replace_key(certified(Curve::X25519, NAME, Role::Server));
     pair.connect().unwrap();
     assert_eq!(
         quinn_view(&mut pair.client).unwrap().server,

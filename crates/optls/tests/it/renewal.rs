@@ -95,7 +95,7 @@ fn an_expired_delegation_is_named_and_a_renewed_one_is_swapped_in() {
 
     let renewed =
         Issuer::from(identity(1)).renew(old.credential(), Period::starting(clock.wall(), DAY));
-    server.replace(CertifiedKey::new(renewed.unwrap(), key(1)).unwrap());
+    server.replace_key(CertifiedKey::new(renewed.unwrap(), key(1)).unwrap());
     assert_eq!(call(&client, &running).how(), WITH_CREDENTIAL);
 }
 
@@ -104,7 +104,7 @@ fn replacing_a_key_retires_it_and_its_tickets() {
     let clock = TestClock::new();
     let (client, server) = (client(&clock), server(&clock));
     call(&client, &server);
-    server.replace(identity(2));
+    server.replace_key(identity(2));
     assert_eq!(refusal(&client, &server).kind(), ErrorKind::WrongServer);
 }
 

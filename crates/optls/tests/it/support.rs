@@ -9,7 +9,7 @@ use firstflight_session::{HandshakeError, PeerIdentity, Secret};
 use firstflight_testkit::{Link, Pair, PairError, SeededRandom, Setup, TestClock};
 use optls::x509::Signer;
 use optls::{
-    CertifiedKey, ClientConfig, Curve, Details, DhKey, Issuer, Mode, Period, Psk, Role,
+    CertifiedKey, ClientConfig, Curve, Details, Issuer, Mode, Period, PrivateKey, Psk, Role, Roots,
     ServerConfig, Trust,
 };
 
@@ -22,8 +22,8 @@ pub(crate) fn identity(seed: u8) -> Identity {
     Identity::from_seed(&[seed; 32])
 }
 
-pub(crate) fn key(seed: u64) -> DhKey {
-    DhKey::generate_with(Curve::X25519, &SeededRandom::new(seed))
+pub(crate) fn key(seed: u64) -> PrivateKey {
+    PrivateKey::generate_with(Curve::X25519, &SeededRandom::new(seed))
 }
 
 pub(crate) fn psk(label: &str, seed: u8) -> Psk {
@@ -40,20 +40,19 @@ pub(crate) fn authority(seed: u8) -> Signer {
 }
 
 pub(crate) fn trust_in(authority: &Signer) -> Trust {
-    Trust::default()
-        .with_roots(authority.certificates())
-        .unwrap()
+    Trust::default().with_roots(Roots::new(authority.certificates()).unwrap())
 }
 
 /// The key with this seed, delegated to by identity 1.
 pub(crate) fn delegated(seed: u64, period: Period) -> CertifiedKey {
-    let credential = Issuer::from(identity(1)).delegate(key(seed).public(), Role::Server, period);
+    let credential =
+        Issuer::from(identity(1)).delegate(key(seed).public_key(), Role::Server, period);
     CertifiedKey::new(credential.unwrap(), key(seed)).unwrap()
 }
 
 /// A client that trusts identity 1.
 pub(crate) fn client(clock: &TestClock) -> ClientConfig {
-    ClientConfig::new(identity(1).id()).with_env(clock.env(100))
+    ClientConfig::new([identity(1).id()]).with_env(clock.env(100))
 }
 
 /// A server that holds identity 1.

@@ -88,17 +88,17 @@ async fn quinn_request(
 
 pub(super) fn optls_setup(mode: optls::Mode, is_early: bool) -> Setup {
     let identity = Identity::generate();
-    let client = optls::ClientConfig::new(identity.id()).with_mode(mode);
+    let client = optls::ClientConfig::new([identity.id()]).with_mode(mode);
     let modes = [
         optls::Mode::SemiStatic,
         optls::Mode::PskDhe,
         optls::Mode::Psk,
     ];
-    let server = optls::ServerConfig::new(identity).with_modes(&modes);
+    let server = optls::ServerConfig::new(identity).with_modes(modes);
     match is_early {
         true => Setup::new(
-            client.with_replayable_early_data(),
-            server.with_replayable_early_data(),
+            client.with_early_data_replayable(),
+            server.with_early_data_replayable(),
         ),
         false => Setup::new(client, server),
     }

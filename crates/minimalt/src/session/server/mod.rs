@@ -10,7 +10,8 @@ use std::{
 
 use firstflight_record::{Credential, Record, RecordError};
 use firstflight_session::{
-    Env, Limits, RatchetPolicy, UnixTime, delivery::NodeId, x25519::PublicKey,
+    Env, Limits, RatchetPolicy, UnixTime, adapter::Handshakes, collect_alpns, delivery::NodeId,
+    x25519::PublicKey,
 };
 
 use crate::{
@@ -21,21 +22,19 @@ use crate::{
 /// QUIC pads a first packet to this length by itself.
 const QUIC_FIRST_PACKET_LEN: u16 = 1200;
 
-/// Accepts MinimaLT's handshake on a quinn endpoint.
+/// Accepts MinimaLT's handshake on a quinn endpoint. It converts into a [`quinn::ServerConfig`].
 ///
 /// A client that authenticates is reported as [`PeerIdentity::Ed25519`](firstflight_session::PeerIdentity). Clones share their keys and
 /// their credential, so finish configuring before you clone.
 ///
 /// ```
-/// use firstflight_record::Identity;
-/// use firstflight_session::adapter;
-/// use minimalt::{ClientConfig, ServerConfig};
+/// use minimalt::{ClientConfig, Identity, ServerConfig};
 ///
 /// # #[tokio::main(flavor = "current_thread")]
 /// # async fn main() -> Result<(), Box<dyn std::error::Error>> {
 /// let (identity, anywhere) = (Identity::generate(), "127.0.0.1:0".parse()?);
-/// let client = adapter::client_endpoint(anywhere, ClientConfig::new(&[identity.id()]))?;
-/// let server = adapter::server_endpoint(anywhere, ServerConfig::new(identity)?)?;
+/// let client = minimalt::client_endpoint(anywhere, ClientConfig::new([identity.id()]))?;
+/// let server = minimalt::server_endpoint(anywhere, ServerConfig::new(identity)?)?;
 ///
 /// let connecting = client.connect(server.local_addr()?, "localhost")?;
 /// let accepting = server.accept().await.ok_or("closed")?.accept()?;
@@ -67,12 +66,12 @@ struct State {
 /// The server's newest ephemeral key, for a record that someone else signs.
 #[derive(Clone, Debug)]
 #[non_exhaustive]
-pub struct PublishedKey {
+pub struct RecordSection {
     /// The record's section of kind [`VERSION`].
-    pub section: Vec<u8>,
+    pub bytes: Vec<u8>,
     /// When the key is retired, unless it fills sooner. A record that outlasts it costs a round trip.
     pub not_after: UnixTime,
-    /// When to call [`ServerConfig::published_key`] again.
+    /// When to call [`ServerConfig::record_section`] again.
     pub refresh_in: Duration,
 }
 
@@ -101,10 +100,7 @@ impl ServerConfig {
     /// Accepts these application protocols, the preferred one first.
     #[must_use]
     pub fn with_alpns(mut self, alpns: impl IntoIterator<Item = impl AsRef<[u8]>>) -> Self {
-        self.alpns = alpns
-            .into_iter()
-            .map(|alpn| alpn.as_ref().to_vec())
-            .collect();
+        self.alpns = collect_alpns(alpns);
         self
     }
 
@@ -117,7 +113,7 @@ impl ServerConfig {
 
     /// Takes early data. It is delivered at most once, but **it is forward secret only once its
     /// key is retired**. Keys are retired during handshakes and in
-    /// [`published_key`](Self::published_key), so call that on the schedule that it gives.
+    /// [`record_section`](Self::record_section), so call that on the schedule that it gives.
     #[must_use]
     pub fn with_early_data_not_forward_secret(mut self) -> Self {
         self.early_data = true;
@@ -176,8 +172,8 @@ impl ServerConfig {
         self
     }
 
-    /// Replaces the credential for the handshakes that start from now on.
-    pub fn set_credential(&self, credential: impl Into<Credential>) -> Result<(), SetupError> {
+    /// Uses `credential` for new handshakes, here and in every clone. Open connections go on.
+    pub fn replace_key(&self, credential: impl Into<Credential>) -> Result<(), SetupError> {
         let host = Arc::new(Host::new(credential.into())?);
         let mut state = self.state();
         state.host = host;
@@ -185,8 +181,8 @@ impl ServerConfig {
         Ok(())
     }
 
-    /// Retires the keys that are due, and returns the one to publish.
-    pub fn published_key(&self) -> PublishedKey {
+    /// Retires the keys that are due, and returns the section that publishes the newest.
+    pub fn record_section(&self) -> RecordSection {
         self.publish(&mut self.state().keyring)
     }
 
@@ -195,7 +191,7 @@ impl ServerConfig {
         self.sign(&mut self.state(), addresses, limits)
     }
 
-    fn publish(&self, keyring: &mut Keyring) -> PublishedKey {
+    fn publish(&self, keyring: &mut Keyring) -> RecordSection {
         let refresh_in = keyring.maintain();
         let (share, left) = keyring.newest();
         let section = Section {
@@ -203,8 +199,8 @@ impl ServerConfig {
             share,
             first_packet_len: QUIC_FIRST_PACKET_LEN,
         };
-        PublishedKey {
-            section: section.to_bytes(),
+        RecordSection {
+            bytes: section.to_bytes(),
             not_after: self.env.clock.wall() + left,
             refresh_in,
         }
@@ -226,7 +222,7 @@ impl ServerConfig {
         .addresses(addresses.iter().copied())
         .alpns(&self.alpns)
         .limits(limits)
-        .section(VERSION, key.section)
+        .section(VERSION, key.bytes)
         .sign(&state.host.credential)
     }
 
@@ -250,5 +246,11 @@ impl ServerConfig {
 
     fn state(&self) -> MutexGuard<'_, State> {
         crate::lock(&self.state)
+    }
+}
+
+impl From<ServerConfig> for quinn::ServerConfig {
+    fn from(config: ServerConfig) -> Self {
+        Handshakes::from(config).into()
     }
 }
