@@ -43,6 +43,6 @@ pub use table::Table;
 
 /// Locks `mutex` even if a thread panicked while holding it, so that one connection's panic does not
 /// spread to all. It is for state that no critical section leaves half changed.
-pub fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+pub fn lock<T: ?Sized>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
     mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }

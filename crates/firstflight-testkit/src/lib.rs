@@ -25,7 +25,7 @@ mod relay;
 mod setup;
 pub mod tls;
 
-use std::sync::{Mutex, MutexGuard, PoisonError};
+use firstflight_session::lock;
 
 pub use capture::{Capture, Datagram};
 pub use env::{SeededRandom, TestClock, env};
@@ -34,8 +34,3 @@ pub use network::{Network, Verdict, recv_from, send_to};
 pub use pair::{Cost, Pair, PairError, Peer};
 pub use relay::Relay;
 pub use setup::Setup;
-
-/// Locks past poison, so that a failed assertion is not buried under panics in destructors.
-fn lock<T: ?Sized>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
-}

@@ -11,21 +11,21 @@ use crate::{
     resolver::{self, Static},
 };
 
-/// Runs every vector in the file through the crate's own primitives, in both roles.
+/// Runs the vectors of the two protocols in use through the crate's own primitives, in both roles.
 #[test]
 #[ignore = "needs outside vectors: `cargo xtask interop --only noise-vectors --vectors DIR`"]
-fn every_vector_matches() -> Result<()> {
+fn both_protocols_match() -> Result<()> {
     let path = env::var_os("NOISE_VECTORS").context("NOISE_VECTORS is not set")?;
     let file: Value = serde_json::from_slice(&fs::read(path)?)?;
-    let vectors = file["vectors"]
-        .as_array()
-        .filter(|all| !all.is_empty())
-        .context("there are no vectors")?;
-    for vector in vectors {
-        let name = vector["protocol_name"]
-            .as_str()
-            .context("a vector has no name")?;
-        let count = check_vector(name, vector).context(name.to_owned())?;
+    let vectors = file["vectors"].as_array().context("there are no vectors")?;
+    for name in [
+        "Noise_IK_25519_AESGCM_SHA256",
+        "Noise_N_25519_AESGCM_SHA256",
+    ] {
+        let vector = vectors
+            .iter()
+            .find(|vector| vector["protocol_name"] == name);
+        let count = check_vector(name, vector.context(name)?).context(name)?;
         println!("{name}: {count} messages and the handshake hash match");
     }
     Ok(())

@@ -81,12 +81,7 @@ impl CryptoResolver for Resolver {
     }
 
     fn resolve_cipher(&self, choice: &CipherChoice) -> Option<Box<dyn types::Cipher>> {
-        let is_aes = *choice == CipherChoice::AESGCM;
-        let cipher = Cipher {
-            is_aes,
-            key: Secret::new([0; 32]),
-        };
-        (is_aes || *choice == CipherChoice::ChaChaPoly).then(|| Box::new(cipher) as _)
+        (*choice == CipherChoice::AESGCM).then(|| Box::new(Cipher(Secret::new([0; 32]))) as _)
     }
 }
 
@@ -191,21 +186,14 @@ impl types::Hash for Hash {
 }
 
 /// Half of the keys that snow sets are never used and the rest once, so a schedule is made on use.
-struct Cipher {
-    is_aes: bool,
-    key: Secret,
-}
+struct Cipher(Secret);
 
 impl Cipher {
     fn prepare(&self, counter: u64) -> (LessSafeKey, Nonce) {
-        let (algorithm, counter) = match self.is_aes {
-            true => (&aead::AES_256_GCM, counter.to_be_bytes()),
-            false => (&aead::CHACHA20_POLY1305, counter.to_le_bytes()),
-        };
         let key =
-            UnboundKey::new(algorithm, self.key.expose()).expect("both ciphers take 32 bytes");
+            UnboundKey::new(&aead::AES_256_GCM, self.0.expose()).expect("the key has 32 bytes");
         let mut nonce = [0; 12];
-        nonce[4..].copy_from_slice(&counter);
+        nonce[4..].copy_from_slice(&counter.to_be_bytes());
         (LessSafeKey::new(key), Nonce::assume_unique_for_key(nonce))
     }
 }
@@ -213,11 +201,11 @@ impl Cipher {
 /// snow has checked the lengths of the buffers.
 impl types::Cipher for Cipher {
     fn name(&self) -> &'static str {
-        if self.is_aes { "AESGCM" } else { "ChaChaPoly" }
+        "AESGCM"
     }
 
     fn set(&mut self, key: &[u8; 32]) {
-        self.key = Secret::new(*key);
+        self.0 = Secret::new(*key);
     }
 
     fn encrypt(&self, counter: u64, associated: &[u8], plaintext: &[u8], out: &mut [u8]) -> usize {

@@ -10,7 +10,7 @@ mod memory;
 use std::fmt;
 use std::net::SocketAddr;
 use std::path::Path;
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Mutex, MutexGuard};
 
 use self::disk::Disk;
 use self::memory::Memory;
@@ -132,7 +132,7 @@ impl RecordCache {
     }
 
     fn memory(&self) -> MutexGuard<'_, Memory> {
-        self.memory.lock().unwrap_or_else(PoisonError::into_inner)
+        firstflight_session::lock(&self.memory)
     }
 }
 

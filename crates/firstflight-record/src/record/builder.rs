@@ -45,7 +45,7 @@ impl RecordBuilder {
 
     /// Sets the application protocols: at most 32, of 1 to 255 bytes each.
     pub fn alpns(mut self, alpns: impl IntoIterator<Item = impl AsRef<[u8]>>) -> Self {
-        self.0.alpns = alpns.into_iter().map(|a| a.as_ref().to_vec()).collect();
+        self.0.alpns = firstflight_session::collect_alpns(alpns);
         self
     }
 

@@ -7,7 +7,7 @@ use std::net::{IpAddr, SocketAddr};
 
 use firstflight_session::codec::{DecodeError, Put, Reader};
 use firstflight_session::delivery::NodeId;
-use firstflight_session::{Limits, UnixTime, Version};
+use firstflight_session::{Limits, MAX_ALPNS, UnixTime, Version};
 use rustls_pki_types::CertificateDer;
 
 use super::RecordError;
@@ -15,7 +15,6 @@ use crate::{Chain, Signature};
 
 const FORMAT: u8 = 1;
 const MAX_ADDRESSES: usize = 16;
-const MAX_ALPNS: usize = 32;
 const MAX_SECTIONS: usize = 16;
 const MAX_CERTIFICATES: usize = 7;
 

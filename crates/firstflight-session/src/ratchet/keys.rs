@@ -6,7 +6,7 @@
 use std::{
     fmt,
     sync::{
-        Arc, Mutex, MutexGuard, PoisonError, Weak,
+        Arc, Mutex, Weak,
         atomic::{AtomicU64, Ordering::Relaxed},
     },
 };
@@ -22,7 +22,7 @@ use super::{
     RatchetPolicy,
     state::{GRACE, OVERHEAD, State},
 };
-use crate::{Env, Secrets};
+use crate::{Env, Secrets, lock};
 
 const KEY_PHASE: u8 = 0x04;
 
@@ -217,9 +217,4 @@ impl Drop for Eraser {
     fn drop(&mut self) {
         self.task.abort();
     }
-}
-
-/// The state is whole between any two calls that can panic, which are those into the [`Env`].
-pub(super) fn lock(shared: &Mutex<Shared>) -> MutexGuard<'_, Shared> {
-    shared.lock().unwrap_or_else(PoisonError::into_inner)
 }

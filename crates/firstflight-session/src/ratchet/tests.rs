@@ -12,10 +12,9 @@ use rand_core::{Rng, SeedableRng};
 
 use super::{
     RatchetKeys, RatchetPolicy,
-    keys::lock,
     state::{CLOSING_MARGIN, Exchange, GRACE, OVERHEAD, State, nonce},
 };
-use crate::{Clock, Env, Random, Secret, Secrets, UnixTime, aead::Cipher, x25519::PublicKey};
+use crate::{Clock, Env, Random, Secret, Secrets, UnixTime, aead::Cipher, lock, x25519::PublicKey};
 
 const HEADER: [u8; 1] = [0x40];
 const FRAMES: &[u8] = b"frames";

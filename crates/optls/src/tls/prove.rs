@@ -11,7 +11,7 @@ use rustls::{SignatureAlgorithm, SignatureScheme, sign};
 
 use super::scheme::{Scheme, mac_key};
 use super::{provider, scope};
-use crate::{CertifiedKey, Curve, Error};
+use crate::{CertifiedKey, Curve, Error, Role};
 
 /// At most one credential for each curve, replaceable while in use.
 #[derive(Debug, Default)]
@@ -31,7 +31,7 @@ impl Keys {
         keys.iter().map(CertifiedKey::curve).collect()
     }
 
-    fn prover(&self, scheme: Scheme, is_server: bool) -> Option<Arc<sign::CertifiedKey>> {
+    fn prover(&self, scheme: Scheme, role: Role) -> Option<Arc<sign::CertifiedKey>> {
         let keys = self.0.read().unwrap_or_else(PoisonError::into_inner);
         let key = keys
             .iter()
@@ -41,11 +41,7 @@ impl Keys {
             Some(chain) => chain.to_vec(),
             None => vec![CertificateDer::from(key.credential().as_bytes().to_vec())],
         };
-        let prover = Prover {
-            key,
-            scheme,
-            is_server,
-        };
+        let prover = Prover { key, scheme, role };
         Some(Arc::new(sign::CertifiedKey::new(chain, Arc::new(prover))))
     }
 }
@@ -69,7 +65,9 @@ impl ResolvesServerCert for ServerResolver {
                     .iter()
                     .filter(|scheme| provider::group(scheme.curve()) == group)
                     .filter(|scheme| hello.signature_schemes().contains(&scheme.code()))
-                    .find_map(|&scheme| Some((scheme.curve(), self.keys.prover(scheme, true)?)))
+                    .find_map(|&scheme| {
+                        Some((scheme.curve(), self.keys.prover(scheme, Role::Server)?))
+                    })
             });
         scope::with(|scope| {
             scope.curve = chosen.as_ref().map(|(curve, _)| *curve);
@@ -95,7 +93,7 @@ impl ResolvesClientCert for ClientResolver {
         let scheme = Scheme::for_client(share.curve());
         offered
             .contains(&scheme.code())
-            .then(|| self.0.prover(scheme, false))?
+            .then(|| self.0.prover(scheme, Role::Client))?
     }
 
     fn has_certs(&self) -> bool {
@@ -107,7 +105,7 @@ impl ResolvesClientCert for ClientResolver {
 struct Prover {
     key: CertifiedKey,
     scheme: Scheme,
-    is_server: bool,
+    role: Role,
 }
 
 impl sign::SigningKey for Prover {
@@ -129,9 +127,9 @@ impl sign::Signer for Prover {
             let share = scope.peer_share.ok_or(Error::NoCommonScheme)?;
             let static_secret = self.key.key().agree(&share)?;
             let mac = hmac::sign(&mac_key(&static_secret), message);
-            match self.is_server {
-                true => scope.server_used(self.scheme, static_secret),
-                false => scope.authentication.client = Some(self.scheme),
+            match self.role {
+                Role::Server => scope.server_used(self.scheme, static_secret),
+                Role::Client => scope.authentication.client = Some(self.scheme),
             }
             Ok(mac.as_ref().to_vec())
         })

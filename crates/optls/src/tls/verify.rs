@@ -15,7 +15,7 @@ use rustls::{DigitallySignedStruct, DistinguishedName, PeerIncompatible, Signatu
 use super::scheme::{Scheme, mac_key};
 use super::scope;
 use crate::trust::Subject;
-use crate::{Credential, Error, Trust, x509};
+use crate::{Credential, Error, Role, Trust, x509};
 
 /// `V` is the stock verifier for peers that sign.
 #[derive(Debug)]
@@ -54,7 +54,7 @@ impl<V: ?Sized> Verifier<V> {
         &self,
         message: &[u8],
         mac: &DigitallySignedStruct,
-        of_server: bool,
+        role: Role,
     ) -> Result<HandshakeSignatureValid, rustls::Error> {
         scope::with(|scope| {
             let (Some(ephemeral), Some((key, peer))) =
@@ -68,19 +68,49 @@ impl<V: ?Sized> Verifier<V> {
             let static_secret = ephemeral.agree(&key)?;
             hmac::verify(&mac_key(&static_secret), message, mac.signature())
                 .map_err(|_| Error::WrongKey)?;
-            match of_server {
-                true => scope.server_used(scheme, static_secret),
-                false => scope.authentication.client = Some(scheme),
+            match role {
+                Role::Server => scope.server_used(scheme, static_secret),
+                Role::Client => scope.authentication.client = Some(scheme),
             }
             scope.authentication.peer = Some(peer);
             Ok(HandshakeSignatureValid::assertion())
         })
     }
+}
 
-    fn codes_then(&self, stock: Option<Vec<SignatureScheme>>) -> Vec<SignatureScheme> {
-        let ours = self.schemes.iter().map(|scheme| scheme.code());
-        ours.chain(stock.unwrap_or_default()).collect()
-    }
+/// The methods that rustls's two verifier traits have in common.
+macro_rules! signature_methods {
+    ($peer:expr) => {
+        fn verify_tls12_signature(
+            &self,
+            _: &[u8],
+            _: &CertificateDer<'_>,
+            _: &DigitallySignedStruct,
+        ) -> Result<HandshakeSignatureValid, rustls::Error> {
+            Err(PeerIncompatible::Tls12NotOffered.into())
+        }
+
+        fn verify_tls13_signature(
+            &self,
+            message: &[u8],
+            leaf: &CertificateDer<'_>,
+            signature: &DigitallySignedStruct,
+        ) -> Result<HandshakeSignatureValid, rustls::Error> {
+            match self.stock_for(leaf) {
+                Some(stock) => stock.verify_tls13_signature(message, leaf, signature),
+                None => self.verify_mac(message, signature, $peer),
+            }
+        }
+
+        fn supported_verify_schemes(&self) -> Vec<SignatureScheme> {
+            let ours = self.schemes.iter().map(|scheme| scheme.code());
+            let stock = self
+                .signed
+                .iter()
+                .flat_map(|stock| stock.supported_verify_schemes());
+            ours.chain(stock).collect()
+        }
+    };
 }
 
 impl ServerCertVerifier for Verifier<dyn ServerCertVerifier> {
@@ -99,34 +129,7 @@ impl ServerCertVerifier for Verifier<dyn ServerCertVerifier> {
         Ok(ServerCertVerified::assertion())
     }
 
-    fn verify_tls12_signature(
-        &self,
-        _: &[u8],
-        _: &CertificateDer<'_>,
-        _: &DigitallySignedStruct,
-    ) -> Result<HandshakeSignatureValid, rustls::Error> {
-        Err(PeerIncompatible::Tls12NotOffered.into())
-    }
-
-    fn verify_tls13_signature(
-        &self,
-        message: &[u8],
-        leaf: &CertificateDer<'_>,
-        signature: &DigitallySignedStruct,
-    ) -> Result<HandshakeSignatureValid, rustls::Error> {
-        match self.stock_for(leaf) {
-            Some(stock) => stock.verify_tls13_signature(message, leaf, signature),
-            None => self.verify_mac(message, signature, true),
-        }
-    }
-
-    fn supported_verify_schemes(&self) -> Vec<SignatureScheme> {
-        self.codes_then(
-            self.signed
-                .as_ref()
-                .map(|stock| stock.supported_verify_schemes()),
-        )
-    }
+    signature_methods!(Role::Server);
 }
 
 impl ClientCertVerifier for Verifier<dyn ClientCertVerifier> {
@@ -155,32 +158,5 @@ impl ClientCertVerifier for Verifier<dyn ClientCertVerifier> {
         Ok(ClientCertVerified::assertion())
     }
 
-    fn verify_tls12_signature(
-        &self,
-        _: &[u8],
-        _: &CertificateDer<'_>,
-        _: &DigitallySignedStruct,
-    ) -> Result<HandshakeSignatureValid, rustls::Error> {
-        Err(PeerIncompatible::Tls12NotOffered.into())
-    }
-
-    fn verify_tls13_signature(
-        &self,
-        message: &[u8],
-        leaf: &CertificateDer<'_>,
-        signature: &DigitallySignedStruct,
-    ) -> Result<HandshakeSignatureValid, rustls::Error> {
-        match self.stock_for(leaf) {
-            Some(stock) => stock.verify_tls13_signature(message, leaf, signature),
-            None => self.verify_mac(message, signature, false),
-        }
-    }
-
-    fn supported_verify_schemes(&self) -> Vec<SignatureScheme> {
-        self.codes_then(
-            self.signed
-                .as_ref()
-                .map(|stock| stock.supported_verify_schemes()),
-        )
-    }
+    signature_methods!(Role::Client);
 }

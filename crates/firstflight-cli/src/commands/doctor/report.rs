@@ -3,8 +3,10 @@
 use std::{
     fmt::Display,
     net::SocketAddr,
-    sync::{Arc, Mutex, PoisonError},
+    sync::{Arc, Mutex},
 };
+
+use firstflight::session::lock;
 
 use crate::{
     exit::{Code, Failure},
@@ -58,7 +60,7 @@ impl Report {
     fn add(&self, level: Level, check: &'static str, text: impl Display, fix: Option<&str>) {
         // Some of the text is a peer's.
         let text = text.to_string().replace(char::is_control, "?");
-        let mut findings = self.findings.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut findings = lock(&self.findings);
         findings.push(Finding {
             address: self.address,
             level,
@@ -70,7 +72,7 @@ impl Report {
 
     /// Prints the findings, and fails if one is a problem.
     pub(super) fn finish(&self, is_json: bool) -> Result<(), Failure> {
-        let mut findings = self.findings.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut findings = lock(&self.findings);
         findings.sort_by_key(|finding| finding.address);
         let mut heading = None;
         for finding in &*findings {

@@ -2,16 +2,21 @@
 //!
 //! A [`Credential`] is well formed, and no more: only a [`Trust`](crate::Trust) can accept one.
 
+mod certified_key;
+mod statement;
+
 use std::fmt;
 use std::path::Path;
 use std::sync::Arc;
 
 use firstflight_record::file::{self, Access};
-use firstflight_record::{CertificateDer, Chain, FileError, Id, TextError, Utc, armor};
+use firstflight_record::{CertificateDer, FileError, Id, TextError, Utc, armor};
 use firstflight_session::codec::{DecodeError, Put, Reader};
 use firstflight_session::kdf::{self, Hash};
 
-use crate::{Curve, Error, Period, PrivateKey, PublicKey};
+pub use self::certified_key::CertifiedKey;
+pub(crate) use self::statement::{Bound, Delegator, Statement};
+use crate::{Error, Period, PublicKey};
 
 const FORMAT: u8 = 1;
 const CERTIFICATE: u8 = 1;
@@ -59,28 +64,6 @@ pub(crate) enum Body {
     Delegation(Box<Statement>, Vec<u8>),
 }
 
-/// What the signer of a delegation says.
-#[derive(Debug, PartialEq, Eq)]
-pub(crate) struct Statement {
-    pub(crate) role: Role,
-    pub(crate) key: PublicKey,
-    pub(crate) bound: Bound,
-    pub(crate) signer: Delegator,
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum Bound {
-    Period(Period),
-    Nonce([u8; 32]),
-}
-
-#[derive(Debug, PartialEq, Eq)]
-pub(crate) enum Delegator {
-    Identity(Chain),
-    /// A signing certificate's chain, and the TLS signature scheme that its key uses.
-    Certificate(Vec<CertificateDer<'static>>, u16),
-}
-
 /// Whose key a credential says that it is. Anyone can vouch for another's public key, so a
 /// handshake binds this even when the credential stays at home.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -93,70 +76,6 @@ impl Owner {
 
     pub(crate) fn certificate(leaf: &[u8]) -> Self {
         Self(kdf::hash("optls certificate", &[leaf]))
-    }
-}
-
-impl Statement {
-    /// Keeps these signatures apart from all others by the same key.
-    pub(crate) const CONTEXT: &str = "optls delegation";
-
-    pub(crate) fn encode(&self) -> Vec<u8> {
-        let mut out = Vec::with_capacity(320);
-        out.put_u8(FORMAT);
-        match &self.bound {
-            Bound::Period(period) => {
-                out.put_u8(FOR_PERIOD);
-                period.encode(&mut out);
-            }
-            Bound::Nonce(nonce) => {
-                out.put_u8(FOR_NONCE);
-                out.put(nonce);
-            }
-        }
-        out.put_u8((self.role == Role::Client).into());
-        out.put_u16(match self.key.curve() {
-            Curve::X25519 => 29,
-            #[cfg(feature = "tls")]
-            Curve::P256 => 23,
-        });
-        out.put_vector(self.key.as_bytes());
-        match &self.signer {
-            Delegator::Identity(chain) => {
-                out.put_u8(0);
-                chain.encode(&mut out);
-            }
-            Delegator::Certificate(chain, scheme) => {
-                out.put_u8(1);
-                out.put_vectors(chain);
-                out.put_u16(*scheme);
-            }
-        }
-        out
-    }
-
-    fn decode(bound: Bound, r: &mut Reader<'_>) -> Result<Self, Error> {
-        let role = if r.flag("role")? {
-            Role::Client
-        } else {
-            Role::Server
-        };
-        let curve = match r.u16("curve")? {
-            29 => Curve::X25519,
-            #[cfg(feature = "tls")]
-            23 => Curve::P256,
-            _ => return Err(DecodeError::Invalid("curve").into()),
-        };
-        let key = PublicKey::from_bytes(curve, r.vector("key")?)?;
-        let signer = match r.flag("signer")? {
-            false => Delegator::Identity(Chain::decode(r)?),
-            true => Delegator::Certificate(decode_chain(r)?, r.u16("signature scheme")?),
-        };
-        Ok(Self {
-            role,
-            key,
-            bound,
-            signer,
-        })
     }
 }
 
@@ -354,58 +273,4 @@ fn certificate(chain: Vec<CertificateDer<'static>>) -> Result<(PublicKey, Body),
 #[cfg(not(feature = "x509"))]
 fn certificate(_: Vec<CertificateDer<'static>>) -> Result<(PublicKey, Body), Error> {
     Err(Error::needs_x509())
-}
-
-/// A Diffie-Hellman key with its credential: all that it takes to authenticate. Clones are cheap.
-#[derive(Clone, Debug)]
-pub struct CertifiedKey {
-    credential: Credential,
-    key: Arc<PrivateKey>,
-}
-
-impl CertifiedKey {
-    /// Pairs the two, if the credential is for this key.
-    pub fn new(credential: Credential, key: PrivateKey) -> Result<Self, Error> {
-        if credential.public_key() != key.public_key() {
-            return Err(Error::KeyMismatch);
-        }
-        Ok(Self {
-            credential,
-            key: Arc::new(key),
-        })
-    }
-
-    /// Reads a credential file and a key file, which may be one file with both.
-    pub fn load(credential: impl AsRef<Path>, key: impl AsRef<Path>) -> Result<Self, FileError> {
-        let (path, key_path) = (credential.as_ref(), key.as_ref());
-        Self::new(Credential::load(path)?, PrivateKey::load(key_path)?).map_err(|error| {
-            FileError::invalid(
-                path,
-                TextError::new(format!("{error} than {}", key_path.display())),
-            )
-        })
-    }
-
-    /// The public half.
-    pub fn credential(&self) -> &Credential {
-        &self.credential
-    }
-
-    pub(crate) fn key(&self) -> &Arc<PrivateKey> {
-        &self.key
-    }
-
-    #[cfg(feature = "tls")]
-    pub(crate) fn curve(&self) -> Curve {
-        self.key.public_key().curve()
-    }
-
-    /// What an impostor has: someone's credential, and a key of its own.
-    #[cfg(test)]
-    pub(crate) fn mismatched(credential: Credential, key: PrivateKey) -> Self {
-        Self {
-            credential,
-            key: Arc::new(key),
-        }
-    }
 }
