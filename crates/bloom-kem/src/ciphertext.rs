@@ -35,11 +35,6 @@ impl Ciphertext {
         &self.0
     }
 
-    /// A copy of the encoding.
-    pub fn to_bytes(&self) -> [u8; Self::LEN] {
-        self.0
-    }
-
     /// The one-time verification key, which alone decides the slots that this ciphertext names.
     pub fn tag(&self) -> [u8; 32] {
         self.field(TAG)

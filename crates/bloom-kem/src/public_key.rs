@@ -100,11 +100,6 @@ impl PublicKey {
         &self.0.bytes
     }
 
-    /// A copy of the encoding.
-    pub fn to_bytes(&self) -> Vec<u8> {
-        self.0.bytes.clone()
-    }
-
     pub(crate) fn indices(&self, tag: &[u8; 32]) -> Vec<usize> {
         hash::indices(&self.0.id, self.0.shape, tag)
     }

@@ -2,6 +2,16 @@
 //!
 //! Reading follows the lax grammar of RFC 7468: any text may surround a block, and any white space
 //! may fall inside it. Decoded bytes are zeroized, and no error quotes them.
+//!
+//! ```
+//! use firstflight_record::armor;
+//!
+//! let text = format!("A note.\n{}", armor::encode("GREETING", b"hello"));
+//! let block = &armor::blocks(&text)?[0];
+//! assert_eq!((block.label, block.line), ("GREETING", 2));
+//! assert_eq!(*block.decode()?, b"hello");
+//! # Ok::<(), firstflight_record::TextError>(())
+//! ```
 
 use std::fmt::Display;
 use std::path::Path;

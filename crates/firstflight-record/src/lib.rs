@@ -27,7 +27,6 @@
 #![forbid(unsafe_code)]
 
 mod allow;
-#[doc(hidden)]
 pub mod armor;
 mod cache;
 mod credential;

@@ -1,4 +1,15 @@
 //! Authenticated encryption with a counter for a nonce, as in RFC 9001, section 5.3.
+//!
+//! ```
+//! use firstflight_session::{Secret, SystemRandom, aead::{Cipher, Key}};
+//!
+//! let key = Key::new(Cipher::preferred(), &Secret::random(&SystemRandom));
+//! let mut message = b"hello".to_vec();
+//! let tag = key.seal(0u64, b"header", &mut message);
+//! message.extend(tag);
+//! assert_eq!(key.open(0u64, b"header", &mut message)?, b"hello");
+//! # Ok::<(), firstflight_session::aead::Forged>(())
+//! ```
 
 use std::{fmt, hint::black_box, sync::LazyLock};
 

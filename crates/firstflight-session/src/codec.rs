@@ -2,6 +2,16 @@
 //!
 //! Integers are big-endian. A *varint* is QUIC's (RFC 9000, section 16), and a *vector* is a varint
 //! length and that many bytes. Each read names its field, so that an error can too.
+//!
+//! ```
+//! use firstflight_session::codec::{DecodeError, Put, Reader};
+//!
+//! let mut message = Vec::new();
+//! message.put_vector(b"example.net");
+//! assert_eq!(Reader::whole(&message, "hello", |r| r.vector("name"))?, b"example.net");
+//! assert!(Reader::whole(&message[..5], "hello", |r| r.vector("name")).is_err());
+//! # Ok::<(), DecodeError>(())
+//! ```
 
 /// Why some bytes could not be read.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]

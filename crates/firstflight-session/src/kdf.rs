@@ -1,4 +1,13 @@
 //! HKDF, HMAC and transcripts on SHA-256. Every derivation has a label, and every input a length.
+//!
+//! ```
+//! use firstflight_session::{Version, kdf::{self, Transcript}};
+//!
+//! let mut transcript = Transcript::new("example", Version(7));
+//! transcript.add(b"hello");
+//! let key = kdf::extract(&transcript.hash(), &[&[1; 32]]).expand("finished", &[]);
+//! assert!(key.verify_mac(b"message", &key.mac(b"message")));
+//! ```
 
 use hkdf::{Hkdf, HkdfExtract};
 use hmac::{Hmac, KeyInit, Mac};

@@ -15,7 +15,7 @@ pub struct Secrets {
     pub server: Secret,
 }
 
-/// A peer that the handshake has authenticated. quinn's `peer_identity` downcasts to this.
+/// A peer that the handshake has authenticated. Get it with [`PeerIdentity::of`].
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub enum PeerIdentity {
@@ -29,35 +29,55 @@ pub enum PeerIdentity {
     PreShared(Vec<u8>),
 }
 
-/// One entry of an [`Output`]. The method that writes each describes it.
+/// One entry of an [`Output`].
 #[derive(Debug)]
 #[non_exhaustive]
-#[allow(missing_docs)]
 pub enum Action {
+    /// From [`Output::send`].
     Send(Vec<u8>),
+    /// From [`Output::offer_early`].
     OfferEarly {
+        /// The cipher of early data.
         cipher: Cipher,
+        /// Protects early data.
         secret: Secret,
+        /// The server's limits.
         limits: Limits,
     },
+    /// From [`Output::accept_early`].
     AcceptEarly {
+        /// The cipher of early data.
         cipher: Cipher,
+        /// Protects early data.
         secret: Secret,
     },
+    /// From [`Output::early_accepted`].
     EarlyAccepted,
+    /// From [`Output::handshake_secrets`].
     HandshakeSecrets(Secrets),
+    /// From [`Output::ratchet`].
     Ratchet {
+        /// When this side starts a step.
         policy: RatchetPolicy,
+        /// The ratchet's clock and randomness.
         env: Env,
     },
+    /// From [`Output::traffic_secrets`].
     TrafficSecrets {
+        /// They protect the application's data.
         secrets: Secrets,
+        /// Exported values derive from it.
         exporter: Secret,
     },
+    /// From [`Output::peer_parameters`].
     PeerParameters(Vec<u8>),
+    /// From [`Output::peer`].
     Peer(PeerIdentity),
+    /// From [`Output::alpn`].
     Alpn(Vec<u8>),
+    /// From [`Output::server_name`].
     ServerName(String),
+    /// From [`Output::details`].
     Details(Arc<dyn Any + Send + Sync>),
 }
 

@@ -1,4 +1,12 @@
 //! X25519 that refuses low-order shares. It uses graviola where it can, and dalek elsewhere.
+//!
+//! ```
+//! use firstflight_session::{SystemRandom, x25519::SecretKey};
+//!
+//! let [ours, theirs] = [(); 2].map(|()| SecretKey::generate(&SystemRandom));
+//! assert_eq!(ours.agree(&theirs.public_key())?, theirs.agree(&ours.public_key())?);
+//! # Ok::<(), firstflight_session::x25519::LowOrder>(())
+//! ```
 
 use crate::{
     Random, Secret,

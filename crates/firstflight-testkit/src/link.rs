@@ -55,6 +55,7 @@ impl Link {
     }
 
     /// Adds a uniform delay of up to `jitter` to each packet. Jitter alone keeps packets in order.
+    #[must_use]
     pub fn with_jitter(self, jitter: Duration) -> Self {
         Self { jitter, ..self }
     }
@@ -63,6 +64,7 @@ impl Link {
     ///
     /// # Panics
     /// Like the other fractions, it must be between 0 and 1.
+    #[must_use]
     pub fn with_loss(self, fraction: f64) -> Self {
         Self {
             loss: probability(fraction),
@@ -72,6 +74,7 @@ impl Link {
 
     /// Holds this fraction of packets back, by 1 ms plus up to one more one-way delay, while later
     /// ones pass.
+    #[must_use]
     pub fn with_reordering(self, fraction: f64) -> Self {
         Self {
             reordering: probability(fraction),
@@ -80,6 +83,7 @@ impl Link {
     }
 
     /// Delivers this fraction of packets twice.
+    #[must_use]
     pub fn with_duplication(self, fraction: f64) -> Self {
         Self {
             duplication: probability(fraction),
@@ -88,6 +92,7 @@ impl Link {
     }
 
     /// Flips one bit in this fraction of packets.
+    #[must_use]
     pub fn with_corruption(self, fraction: f64) -> Self {
         Self {
             corruption: probability(fraction),
@@ -99,6 +104,7 @@ impl Link {
     ///
     /// # Panics
     /// If the rate is zero.
+    #[must_use]
     pub fn with_rate(self, bits_per_second: u64, queue_bytes: usize) -> Self {
         assert!(bits_per_second > 0, "a link's rate must be above zero");
         Self {
@@ -111,6 +117,7 @@ impl Link {
     }
 
     /// Drops packets of more than `bytes`. For UDP, that counts the payload alone.
+    #[must_use]
     pub fn with_mtu(self, bytes: usize) -> Self {
         Self {
             mtu: Some(bytes),

@@ -54,6 +54,7 @@ impl Setup {
     }
 
     /// Gives both sides these transport settings.
+    #[must_use]
     pub fn with_transport(mut self, transport: TransportConfig) -> Self {
         let transport = Arc::new(transport);
         self.client.transport_config(transport.clone());

@@ -112,10 +112,7 @@ async fn answer(incoming: quinn::Incoming) -> Result<()> {
         negotiated.server_name.context("no name")?,
         negotiated.ratchet.context("no ratchet")?,
     );
-    let peer = connection
-        .peer_identity()
-        .and_then(|peer| peer.downcast().ok())
-        .map(|peer| *peer);
+    let peer = PeerIdentity::of(&connection);
     loop {
         let (mut reply, mut request) = connection.accept_bi().await?;
         let text = describe(

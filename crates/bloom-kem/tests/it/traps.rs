@@ -167,7 +167,7 @@ fn a_changed_ciphertext_is_refused_and_punctures_nothing() {
     let source = &mut rng(12);
     let (ciphertext, key) = secret.public_key().encapsulate(AD, source);
     for position in 1..Ciphertext::LEN {
-        let mut bytes = ciphertext.to_bytes();
+        let mut bytes = *ciphertext.as_bytes();
         bytes[position] ^= 1 << (position % 8);
         let changed = Ciphertext::from_bytes(&bytes).unwrap();
         assert_eq!(

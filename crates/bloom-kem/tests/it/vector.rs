@@ -20,7 +20,7 @@ fn the_seeds_give_the_pinned_bytes() {
     assert_eq!(random::<192>(&mut rng(1))[..], field("keygen_randomness"));
     assert_eq!(random::<96>(&mut rng(2))[..], field("encap_randomness"));
     let secret = SecretKey::generate(small(), &mut rng(1));
-    assert_eq!(secret.public_key().to_bytes(), field("public_key"));
+    assert_eq!(secret.public_key().as_bytes(), field("public_key"));
 
     let public = PublicKey::from_bytes(&field("public_key")).unwrap();
     let (ciphertext, key) = public.encapsulate(&field("ad"), &mut rng(2));

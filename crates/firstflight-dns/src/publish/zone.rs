@@ -96,12 +96,14 @@ impl<S: TxtStore> ZonePublisher<S> {
     }
 
     /// Sets the TTL: 60 s by default, and at most a day. A record near its end gets a shorter one.
+    #[must_use]
     pub fn with_ttl(mut self, ttl: Duration) -> Self {
         self.ttl = ttl.as_secs().min(86_400) as u32;
         self
     }
 
     /// Replaces the clock that judges expiry, and the randomness.
+    #[must_use]
     pub fn with_env(mut self, env: Env) -> Self {
         self.env = env;
         self

@@ -67,18 +67,21 @@ impl Resolver {
     }
 
     /// Trusts these authorities to bind names, so that a target needs no id.
+    #[must_use]
     pub fn with_roots(mut self, roots: Roots) -> Self {
         self.roots = Some(roots);
         self
     }
 
     /// Replaces the clock that judges records, and the randomness that picks nodes.
+    #[must_use]
     pub fn with_env(mut self, env: Env) -> Self {
         self.env = env;
         self
     }
 
     /// Sets how many nodes of a fleet a lookup picks: 3 by default, and at least 1.
+    #[must_use]
     pub fn with_sample(mut self, nodes: usize) -> Self {
         self.sample = nodes.max(1);
         self
@@ -87,12 +90,14 @@ impl Resolver {
     /// Sets how long a lookup that has an address waits for its other answers: 1 s by default.
     ///
     /// Once it has the record of the node that it picked first, it waits a tenth as long.
+    #[must_use]
     pub fn with_patience(mut self, patience: Duration) -> Self {
         self.patience = patience;
         self
     }
 
     /// Sets the most time that a lookup or a diagnosis takes: 5 s by default.
+    #[must_use]
     pub fn with_timeout(mut self, timeout: Duration) -> Self {
         self.timeout = timeout;
         self

@@ -45,12 +45,14 @@ impl Rfc2136 {
     }
 
     /// Sets how long the server has for each exchange: 5 s by default.
+    #[must_use]
     pub fn with_timeout(mut self, timeout: Duration) -> Self {
         self.timeout = timeout;
         self
     }
 
     /// Replaces the clock that dates signatures.
+    #[must_use]
     pub fn with_env(mut self, env: Env) -> Self {
         self.env = env;
         self

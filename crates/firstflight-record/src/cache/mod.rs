@@ -64,6 +64,7 @@ impl RecordCache {
     }
 
     /// Sets how many addresses are held in memory, and how many on disk.
+    #[must_use]
     pub fn with_capacity(self, capacity: usize) -> Self {
         Self { capacity, ..self }
     }

@@ -19,6 +19,7 @@ pub(crate) const UNFINISHED: &str = ".firstflight-tmp-";
 
 /// Who may read a file that is written.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
 pub enum Access {
     /// The owner alone: mode 0600 on Unix, and what the folder grants elsewhere.
     Private,

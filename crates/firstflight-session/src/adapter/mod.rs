@@ -4,15 +4,7 @@
 //! exporters, the key log and the ratchet. [`Handshakes`] serves several handshakes on one port,
 //! chosen by QUIC version.
 //!
-//! ```no_run
-//! # use std::sync::Arc;
-//! # use firstflight_session::{ClientHandshake, ServerHandshake, adapter};
-//! # async fn run(accept: impl ServerHandshake, dial: impl ClientHandshake) -> Result<(), Box<dyn std::error::Error>> {
-//! let server = adapter::server_endpoint("127.0.0.1:4433".parse()?, accept)?;
-//! let client = adapter::client_endpoint("127.0.0.1:0".parse()?, dial)?;
-//! let connection = client.connect(server.local_addr()?, "localhost")?.await?;
-//! # Ok(()) }
-//! ```
+//! The [crate's example](crate) connects through it.
 
 mod client;
 mod endpoint;

@@ -2,7 +2,7 @@
 
 use std::{any::Any, sync::Arc};
 
-use crate::{Ratchet, Version};
+use crate::{PeerIdentity, Ratchet, Version};
 
 /// The outcome of a custom handshake. quinn's `handshake_data` downcasts to this.
 #[derive(Clone, Debug)]
@@ -46,5 +46,17 @@ impl Negotiated {
     /// What only this kind of handshake reports, if it is a `T`.
     pub fn details<T: Any>(&self) -> Option<&T> {
         self.details.as_deref()?.downcast_ref()
+    }
+}
+
+impl PeerIdentity {
+    /// Whom the handshake of `connection` has authenticated. It is `None` for an anonymous peer,
+    /// for TLS, and until the peer's proof is in.
+    pub fn of(connection: &quinn::Connection) -> Option<Self> {
+        connection
+            .peer_identity()?
+            .downcast()
+            .ok()
+            .map(|peer| *peer)
     }
 }

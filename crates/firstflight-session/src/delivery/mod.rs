@@ -8,6 +8,21 @@
 //!
 //! A handshake that uses these rules must authenticate the verdict, the answering [`Node`] and the
 //! offer that the verdict is about, freshly for each connection.
+//!
+//! ```
+//! use std::time::Duration;
+//!
+//! use firstflight_session::delivery::{Fate, Ledger, Node, NodeId, OfferId, SentOffer, Verdict};
+//!
+//! let (node, at) = (Node { id: NodeId([1; 16]), signing_key: [2; 32] }, Duration::from_secs);
+//! let (mut ledger, mut ticket) = (Ledger::new(1000, at(0)), Some("the offer's key"));
+//! let (offer, sent) = (OfferId::of(&[b"ticket 1"]), SentOffer::new(node, at(5)));
+//!
+//! // The first copy is accepted. The second is refused in a way that forbids resending.
+//! assert!(ledger.claim(offer, at(5), || ticket.take()).is_ok());
+//! let refusal = ledger.claim(offer, at(6), || ticket.take()).unwrap_err();
+//! assert!(matches!(sent.judge(Verdict::Refused(refusal), &node, at(6)), Fate::Unknown(_)));
+//! ```
 
 mod ledger;
 mod verdict;

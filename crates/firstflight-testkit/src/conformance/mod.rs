@@ -115,6 +115,7 @@ impl Subject {
     }
 
     /// The name that the client asks for.
+    #[must_use]
     pub fn with_server_name(self, name: impl Into<String>) -> Self {
         Self {
             server_name: name.into(),
@@ -124,6 +125,7 @@ impl Subject {
 
     /// The client must see this identity, and must refuse `impostor`: a server that differs in its
     /// key alone.
+    #[must_use]
     pub fn with_server_identity(
         self,
         identity: PeerIdentity,
@@ -136,6 +138,7 @@ impl Subject {
     }
 
     /// The server must see this identity.
+    #[must_use]
     pub fn with_client_identity(self, identity: PeerIdentity) -> Self {
         Self {
             client_identity: Some(identity),
@@ -144,6 +147,7 @@ impl Subject {
     }
 
     /// The server must refuse this client.
+    #[must_use]
     pub fn with_refused_client(self, stranger: impl ClientHandshake) -> Self {
         Self {
             stranger: Some(Arc::new(stranger)),
