@@ -136,7 +136,7 @@ fn a_healthy_ip_target_needs_no_dns_and_gets_no_request() {
     let findings = doctor(&home, &args)
         .healthy()
         .has("ok bloom", "takes early data");
-    let checks = ["dns", "reach", "record", "path-mtu", "nodes"]
+    let checks = ["dns", "reach", "record", "clock", "path-mtu", "nodes"]
         .iter()
         .chain(&HANDSHAKES);
     checks.fold(findings, |all, check| all.has(&format!("ok {check}"), ""));
@@ -162,7 +162,9 @@ async fn a_wrong_id_an_unknown_protocol_and_a_refusal_are_named() {
         .has("problem reach", "firstflight id");
     doctor(&home, format!("{target} --alpn other")).has("problem reach", "--alpn");
     doctor(&home, &target).has("problem bloom", "allow list");
-    doctor(&home, format!("{target} --key client.key")).healthy();
+    doctor(&home, format!("{target} --key client.key"))
+        .healthy()
+        .has("ok optls", "its clients are anonymous");
 }
 
 #[cfg(target_os = "linux")]
@@ -309,6 +311,8 @@ async fn nodes_behind_one_address_must_turn_early_data_off() {
         shared(&|| builder(delegated(&home, now - HOUR, now + HOUR)).early_data(false)).await;
     late.healthy()
         .has("ok nodes", "2 nodes")
+        .has("ok delegation", "valid until")
+        .has("ok bloom", "without early data")
         .has("warning noise", "own address");
 }
 

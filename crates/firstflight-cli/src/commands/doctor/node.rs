@@ -1,6 +1,12 @@
 //! Checks one address: who answers there, their clock and record, and the path.
 
-use std::{collections::HashMap, io::ErrorKind, net::SocketAddr, sync::Arc, time::Duration};
+use std::{
+    collections::HashMap,
+    io::{self, ErrorKind},
+    net::SocketAddr,
+    sync::Arc,
+    time::Duration,
+};
 
 use firstflight::{
     Cause, Record,
@@ -96,20 +102,25 @@ async fn explain_silence(address: SocketAddr, report: &Report) {
         socket.send(&packet).await?;
         socket.recv(&mut packet).await
     };
-    let (text, fix) = match timeout(Duration::from_secs(1), knock).await {
-        Ok(Ok(_)) => (
+    report_knock(timeout(Duration::from_secs(1), knock).await.ok(), report);
+}
+
+/// `answer` is `None` if nothing came back in time.
+fn report_knock(answer: Option<io::Result<usize>>, report: &Report) {
+    let (text, fix) = match answer {
+        Some(Ok(_)) => (
             "something answers, but the handshake does not finish".to_owned(),
             "check that it is a firstflight server, and that the path back carries UDP payloads of 1,200 bytes",
         ),
-        Ok(Err(error)) if error.kind() == ErrorKind::ConnectionRefused => (
+        Some(Err(error)) if error.kind() == ErrorKind::ConnectionRefused => (
             "nothing listens on this UDP port".to_owned(),
             "start the server, or correct the address and the port",
         ),
-        Ok(Err(error)) => (
+        Some(Err(error)) => (
             format!("this machine cannot send there: {error}"),
             "check this machine's routes and firewall, or remove the address",
         ),
-        Err(_) => (
+        None => (
             "nothing answers".to_owned(),
             "check that the server runs, that firewalls pass UDP, and that the path's MTU allows UDP payloads of 1,200 bytes",
         ),
@@ -251,5 +262,17 @@ fn check_sharing(nodes: &[&Record], report: &Report) {
             "nodes",
             format_args!("{count} nodes share this address, with early data off"),
         ),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn an_address_with_no_route_is_named() {
+        let report = Report::default();
+        report_knock(Some(Err(ErrorKind::NetworkUnreachable.into())), &report);
+        report.assert_only("problem", "reach", "cannot send there: network unreachable");
     }
 }

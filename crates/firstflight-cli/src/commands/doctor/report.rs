@@ -70,6 +70,18 @@ impl Report {
         });
     }
 
+    /// Requires exactly one finding, with `text` in it or in its fix.
+    #[cfg(test)]
+    #[track_caller]
+    pub(super) fn assert_only(&self, level: &str, check: &str, text: &str) {
+        let findings = lock(&self.findings);
+        let fits = |f: &Finding| (f.level(), f.check) == (level, check) && f.text().contains(text);
+        assert!(
+            matches!(&findings[..], [only] if fits(only)),
+            "{findings:#?}"
+        );
+    }
+
     /// Prints the findings, and fails if one is a problem.
     pub(super) fn finish(&self, is_json: bool) -> Result<(), Failure> {
         let mut findings = lock(&self.findings);
