@@ -42,6 +42,7 @@ impl Client {
                 trust,
                 schemes: Scheme::ALL.to_vec(),
                 signed: None,
+                allows_anonymous: false,
             },
             keys: Arc::default(),
             alpns: Vec::new(),

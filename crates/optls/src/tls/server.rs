@@ -110,7 +110,7 @@ impl ServerBuilder {
     /// Requires clients to prove a Diffie-Hellman credential that `trust` vouches for.
     ///
     /// With a `signed` verifier, clients may sign instead, and that verifier decides whether they
-    /// may stay anonymous.
+    /// may stay anonymous. With rustls's `NoClientAuth` they may stay anonymous, and may not sign.
     pub fn with_client_auth(
         mut self,
         trust: Trust,
@@ -120,7 +120,11 @@ impl ServerBuilder {
         self.clients = Some(Verifier {
             trust,
             schemes,
-            signed,
+            allows_anonymous: signed
+                .as_ref()
+                .is_some_and(|stock| !stock.client_auth_mandatory()),
+            // rustls asks nothing more of a verifier that offers no authentication, and its own panics.
+            signed: signed.filter(|stock| stock.offer_client_auth()),
         });
         self
     }

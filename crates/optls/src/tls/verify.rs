@@ -23,6 +23,7 @@ pub(super) struct Verifier<V: ?Sized> {
     pub(super) trust: Trust,
     pub(super) schemes: Vec<Scheme>,
     pub(super) signed: Option<Arc<V>>,
+    pub(super) allows_anonymous: bool,
 }
 
 impl<V: ?Sized> Verifier<V> {
@@ -134,9 +135,7 @@ impl ServerCertVerifier for Verifier<dyn ServerCertVerifier> {
 
 impl ClientCertVerifier for Verifier<dyn ClientCertVerifier> {
     fn client_auth_mandatory(&self) -> bool {
-        self.signed
-            .as_ref()
-            .is_none_or(|stock| stock.client_auth_mandatory())
+        !self.allows_anonymous
     }
 
     fn root_hint_subjects(&self) -> &[DistinguishedName] {

@@ -8,6 +8,7 @@
 //! | An X25519 key | `keyAgreement` |
 //! | A P-256 Diffie-Hellman key | `keyAgreement`, and not `digitalSignature` |
 //! | A key that delegates | `digitalSignature`, and RFC 9345's `DelegationUsage` extension |
+//! | An intermediate authority | `keyCertSign`, if it lists any usage |
 //!
 //! ```
 //! use std::time::Duration;

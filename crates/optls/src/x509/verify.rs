@@ -71,6 +71,17 @@ impl Parsed {
         }))
     }
 
+    /// An authority needs no key usage, but is bound by one that it has (RFC 5280, section 6.1.4).
+    fn check_issuer(&self) -> Result<(), Error> {
+        match self.0.tbs_certificate().get_extension::<KeyUsage>() {
+            Ok(None) => Ok(()),
+            _ if self.allows(KeyUsage::key_cert_sign) => Ok(()),
+            _ => Err(Error::KeyUsage(
+                "is from an authority that lacks keyCertSign",
+            )),
+        }
+    }
+
     /// Whether this is for a stock TLS verifier to judge.
     #[cfg(feature = "tls")]
     pub(crate) fn is_for_signing(&self) -> bool {
@@ -144,11 +155,12 @@ pub(super) fn check_path<'a>(
 
     let parsed = Parsed::new(&chain[0])?;
     parsed.check_use(purpose)?;
-    let period = path
-        .intermediate_certificates()
-        .try_fold(parsed.period(), |period, issuer| {
-            Parsed::new(&issuer.der()).map(|issuer| period.within(issuer.period()))
-        })?;
+    let mut period = parsed.period();
+    for issuer in path.intermediate_certificates() {
+        let issuer = Parsed::new(&issuer.der())?;
+        issuer.check_issuer()?;
+        period = period.within(issuer.period());
+    }
     Ok((leaf, parsed, period))
 }
 

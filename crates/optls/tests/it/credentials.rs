@@ -337,3 +337,18 @@ fn a_cached_certificate_does_not_outlast_its_intermediate() {
     clock.suspend(17 * HOUR);
     assert_eq!(refusal(&client, &server).kind(), ErrorKind::Expired);
 }
+
+/// The fixture's intermediate is an authority, and its key usage is `digitalSignature` alone.
+#[test]
+fn an_intermediate_that_may_not_sign_certificates_vouches_for_nobody() {
+    let chain = fixture("intermediate-no-cert-sign.pem");
+    let authority = optls::x509::Signer::load(chain, fixture("p256.key")).unwrap();
+    let credential = authority.certify(key(1).public_key(), &[NAME], Role::Server, period(DAY));
+    let trust = Trust::default().with_roots(Roots::new(&authority.certificates()[1..]).unwrap());
+    assert_eq!(
+        trust.verify_server(&credential.unwrap(), NAME, TestClock::START),
+        Err(Error::KeyUsage(
+            "is from an authority that lacks keyCertSign"
+        ))
+    );
+}

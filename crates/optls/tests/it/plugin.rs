@@ -337,6 +337,23 @@ async fn a_server_that_asks_for_clients_refuses_the_anonymous_and_the_miscast() 
 }
 
 #[tokio::test]
+async fn beside_no_client_auth_a_client_may_prove_its_key_or_stay_anonymous() {
+    let server = server_on(Curve::X25519)
+        .with_client_auth(trust(), Some(WebPkiClientVerifier::no_client_auth()))
+        .build();
+    let client = Client::builder(trust()).build();
+    assert_eq!(over_pipe(&client, &server).await.1.unwrap().peer, None);
+
+    client.replace_key(certified(Curve::X25519, "alice.test", Role::Client));
+    let peer = over_pipe(&client, &server).await.1.unwrap().peer;
+    assert_eq!(peer, Some(PeerIdentity::Name("alice.test".into())));
+
+    client.replace_key(certified(Curve::X25519, NAME, Role::Server));
+    let refused = over_tcp(&client, &server).await.1;
+    assert_eq!(cause(refused), Error::WrongRole(Role::Client));
+}
+
+#[tokio::test]
 async fn a_stock_client_can_authenticate_with_a_signature() {
     let verifier = WebPkiClientVerifier::builder_with_provider(roots(), Arc::new(tls::provider()))
         .build()
