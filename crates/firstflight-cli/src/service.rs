@@ -21,6 +21,11 @@ use crate::{
 /// The protocols that a service speaks.
 pub(crate) const ALPNS: [&[u8]; 2] = [firstflight::ALPN, tunnel::ALPN];
 
+/// A reply is large once it is longer than this.
+const SMALL_REPLY: usize = 64 << 10;
+/// How many large replies are read from the backend at once. The others wait in its sockets.
+pub(crate) const LARGE_REPLIES: usize = 16;
+
 const UNREACHABLE: &str = "the server cannot reach its backend";
 
 #[derive(Debug)]
@@ -30,6 +35,8 @@ pub(crate) struct Service {
     pub(crate) events: Events,
     /// A permit for each tunnel, and for each call that is at the backend.
     pub(crate) places: Semaphore,
+    /// A permit for each large reply that is being read.
+    pub(crate) large_replies: Semaphore,
     pub(crate) timeout: Duration,
     pub(crate) max_size: usize,
 }
@@ -89,7 +96,12 @@ impl Service {
         let read = async {
             let mut reply = Vec::new();
             let mut reader = reader.take((self.max_size as u64).saturating_add(1));
-            match reader.read_to_end(&mut reply).await.map_err(broke_off)? {
+            let mut start = (&mut reader).take(SMALL_REPLY as u64 + 1);
+            if start.read_to_end(&mut reply).await.map_err(broke_off)? > SMALL_REPLY {
+                let _turn = self.large_replies.acquire().await?;
+                reader.read_to_end(&mut reply).await.map_err(broke_off)?;
+            }
+            match reply.len() {
                 len if len <= self.max_size => Ok(reply),
                 _ => Err(format!("the reply is over the limit of {} bytes", self.max_size).into()),
             }

@@ -69,6 +69,7 @@ pub(crate) async fn run(args: Args) -> Result<(), Failure> {
         backend: args.to,
         events: events.clone(),
         places: Semaphore::new(args.max_connections as usize),
+        large_replies: Semaphore::new(service::LARGE_REPLIES),
         timeout: args.server.timeout,
         max_size: args.server.max_size,
     };

@@ -5,6 +5,7 @@ use std::{
     io::{BufRead, BufReader, Write},
     sync::mpsc::channel,
     thread,
+    time::Duration,
 };
 
 use rustix::process::Signal;
@@ -26,7 +27,7 @@ fn a_restart_or_a_kill_with_the_same_state_resends_once() {
             server = home.serve_on(&address, state);
             assert_ne!(home.read("record"), home.read("old"));
             // A node vouches only for the time since it started, which must cover the call.
-            thread::sleep(std::time::Duration::from_secs(1));
+            thread::sleep(Duration::from_secs(1));
             assert_eq!(home.call(&server.target, "--record old").echoed(), "resent");
             assert_eq!(server.event("request")["early"], false);
             assert_eq!(home.call(&server.target, "").echoed(), "accepted");
@@ -186,6 +187,39 @@ fn a_signal_lets_the_request_in_progress_finish() {
         });
         assert_eq!(server.wait().len(), 1);
     }
+}
+
+#[test]
+fn only_sixteen_large_replies_are_read_from_the_backend_at_once() {
+    // Far more than the sockets between the two hold, so a write ends only if the server reads.
+    const LARGE: usize = 2 << 20;
+    let home = Home::new();
+    let (written, writes) = channel();
+    let address = backend(move |mut tcp| {
+        if read_all(&tcp) == b"hello" {
+            return tcp.write_all(b"hello").unwrap();
+        }
+        socket2::SockRef::from(&tcp)
+            .set_send_buffer_size(32 << 10)
+            .unwrap();
+        tcp.write_all(&vec![7; LARGE]).unwrap();
+        written.send(tcp).unwrap();
+    });
+    let server = home.serve(&format!("--to {address} --timeout 30"));
+    let call = format!("call {} --timeout 30", server.target);
+    thread::scope(|scope| {
+        let calls = [(); 17].map(|()| scope.spawn(|| Ended::of(&mut home.command(&call), b"more")));
+        let unfinished = [(); 16].map(|()| writes.recv_timeout(PATIENCE).unwrap());
+        (0..17).for_each(|_| drop(server.event("request")));
+        home.call(&server.target, "").echoed();
+        assert!(writes.recv_timeout(Duration::from_millis(500)).is_err());
+
+        drop(unfinished);
+        drop(writes.recv_timeout(PATIENCE).unwrap());
+        for call in calls {
+            assert!(call.join().unwrap().exits(0).stdout == vec![7; LARGE]);
+        }
+    });
 }
 
 #[test]
