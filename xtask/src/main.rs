@@ -10,6 +10,7 @@ mod package;
 mod python;
 mod shell;
 mod sim;
+mod steps;
 
 use clap::Parser;
 

@@ -11,7 +11,7 @@ use anyhow::{Context, Result, bail, ensure};
 use clap::builder::PossibleValuesParser;
 use serde_json::Value;
 
-use crate::shell;
+use crate::{shell, steps};
 
 /// A step gives the reason if it was skipped.
 type Step = fn(&Args) -> Result<Option<String>>;
@@ -60,25 +60,7 @@ pub(crate) struct Args {
 }
 
 pub(crate) fn run(args: &Args) -> Result<()> {
-    let chosen = |name: &str| args.only.is_empty() || args.only.iter().any(|only| only == name);
-    let (mut summary, mut failures) = (Vec::new(), 0);
-    for (name, step) in STEPS.iter().filter(|step| chosen(step.0)) {
-        println!("== {name}");
-        let result = step(args);
-        failures += usize::from(result.is_err());
-        summary.push(match result {
-            Ok(None) => format!("passed   {name}"),
-            Ok(Some(reason)) => format!("skipped  {name}: {reason}"),
-            Err(error) => format!("FAILED   {name}: {error:#}"),
-        });
-    }
-    println!("\n{}", summary.join("\n"));
-    ensure!(
-        failures == 0,
-        "{failures} of {} steps failed",
-        summary.len()
-    );
-    Ok(())
+    steps::run(STEPS, &args.only, |step| step(args))
 }
 
 fn build_dir() -> PathBuf {

@@ -63,6 +63,11 @@ impl<K: Clone + Eq + Hash, V> Table<K, V> {
         condition(self.get(&key)?).then(|| self.remove(&key))?
     }
 
+    /// Drops every entry.
+    pub fn clear(&mut self) {
+        *self = Self::new(self.capacity);
+    }
+
     /// The number of entries.
     pub fn len(&self) -> usize {
         self.entries.len()

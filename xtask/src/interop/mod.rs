@@ -14,10 +14,11 @@ mod noise;
 mod optls;
 
 use std::path::{Path, PathBuf};
-use std::time::Instant;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result};
 use clap::builder::PossibleValuesParser;
+
+use crate::steps;
 
 const STEPS: &[(&str, Step)] = &[
     ("aioquic", Step::Peer(aioquic::run)),
@@ -34,7 +35,6 @@ const STEPS: &[(&str, Step)] = &[
     ),
 ];
 
-#[derive(Clone, Copy)]
 enum Step {
     /// Runs against another implementation.
     Peer(fn() -> Result<()>),
@@ -53,35 +53,13 @@ pub(crate) struct Args {
 }
 
 pub(crate) fn run(args: &Args) -> Result<()> {
-    let chosen = |name: &str| args.only.is_empty() || args.only.iter().any(|only| only == name);
-    let mut summary = Vec::new();
-    let mut failures = 0;
-    for &(name, step) in STEPS.iter().filter(|step| chosen(step.0)) {
-        println!("== {name}");
-        let start = Instant::now();
-        let result = match (step, &args.vectors) {
-            (Step::Peer(run), _) => run(),
-            (Step::Vectors(file, run), Some(folder)) => {
-                locate(&folder.join(file)).and_then(|path| run(&path))
-            }
-            (Step::Vectors(file, _), None) => {
-                summary.push(format!("skipped  {name}: needs --vectors with {file}"));
-                continue;
-            }
-        };
-        failures += usize::from(result.is_err());
-        summary.push(match result {
-            Ok(()) => format!("passed   {name} ({:.1} s)", start.elapsed().as_secs_f64()),
-            Err(error) => format!("FAILED   {name}: {error:#}"),
-        });
-    }
-    println!("\n{}", summary.join("\n"));
-    ensure!(
-        failures == 0,
-        "{failures} of {} steps failed",
-        summary.len()
-    );
-    Ok(())
+    steps::run(STEPS, &args.only, |step| match (step, &args.vectors) {
+        (Step::Peer(run), _) => run().map(|()| None),
+        (Step::Vectors(file, run), Some(folder)) => {
+            run(&locate(&folder.join(file))?).map(|()| None)
+        }
+        (Step::Vectors(file, _), None) => Ok(Some(format!("needs --vectors with {file}"))),
+    })
 }
 
 fn locate(path: &Path) -> Result<PathBuf> {

@@ -1,12 +1,11 @@
 //! What a client remembers of the servers that it has authenticated. The table is bounded.
 
-use std::collections::HashMap;
 use std::fmt;
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use firstflight_session::kdf::Hash;
-use firstflight_session::{Limits, Secret};
+use firstflight_session::{Limits, Secret, Table};
 
 use super::lock;
 use crate::trust::{Standing, Verified};
@@ -16,13 +15,7 @@ use crate::trust::{Standing, Verified};
 /// An entry serves only a client with the same [`Trust`](crate::Trust) and server name as the one
 /// that made it, so any clients may share a cache. The least recently used server goes first.
 #[derive(Clone)]
-pub struct Cache(Arc<Mutex<Table>>);
-
-struct Table {
-    capacity: usize,
-    uses: u64,
-    entries: HashMap<Hash, (u64, Entry)>,
-}
+pub struct Cache(Arc<Mutex<Table<Hash, Entry>>>);
 
 #[derive(Default)]
 pub(super) struct Entry {
@@ -50,22 +43,18 @@ pub(super) struct Terms {
 impl Cache {
     /// A cache for at most `servers` servers. The default is 256, and 0 remembers nothing.
     pub fn new(servers: usize) -> Self {
-        Self(Arc::new(Mutex::new(Table {
-            capacity: servers,
-            uses: 0,
-            entries: HashMap::new(),
-        })))
+        Self(Arc::new(Mutex::new(Table::new(servers))))
     }
 
     /// Forgets every credential and ticket.
     pub fn clear(&self) {
-        lock(&self.0).entries.clear();
+        lock(&self.0).clear();
     }
 
     /// What is known of a server. Its ticket leaves the cache, so that no two hellos share one.
     pub(super) fn take(&self, server: &Hash, with_ticket: bool) -> Entry {
-        match lock(&self.0).entries.get_mut(server) {
-            Some((_, entry)) => Entry {
+        match lock(&self.0).get_mut(server) {
+            Some(entry) => Entry {
                 key: entry.key.clone(),
                 ticket: entry.ticket.take_if(|_| with_ticket),
                 terms: entry.terms.clone(),
@@ -76,17 +65,14 @@ impl Cache {
 
     /// Keeps the parts of `news` that are there.
     pub(super) fn update(&self, server: Hash, news: Entry) {
-        let table = &mut *lock(&self.0);
-        table.uses += 1;
-        let (used, entry) = table.entries.entry(server).or_default();
-        *used = table.uses;
-        entry.key = news.key.or(entry.key.take());
-        entry.ticket = news.ticket.or(entry.ticket.take());
-        entry.terms = news.terms;
-        if table.entries.len() > table.capacity {
-            let oldest = table.entries.values().map(|(used, _)| *used).min();
-            table.entries.retain(|_, (used, _)| Some(*used) != oldest);
-        }
+        let mut table = lock(&self.0);
+        let old = table.remove(&server).unwrap_or_default();
+        let entry = Entry {
+            key: news.key.or(old.key),
+            ticket: news.ticket.or(old.ticket),
+            terms: news.terms,
+        };
+        table.insert(server, entry);
     }
 }
 
@@ -99,7 +85,7 @@ impl Default for Cache {
 impl fmt::Debug for Cache {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_struct("Cache")
-            .field("servers", &lock(&self.0).entries.len())
+            .field("servers", &lock(&self.0).len())
             .finish()
     }
 }
