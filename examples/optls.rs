@@ -16,10 +16,9 @@ use std::process::Command;
 use std::time::Duration;
 
 use anyhow::{Context, Result, bail, ensure};
-use firstflight_record::{Id, Identity};
-use firstflight_session::adapter::{client_endpoint, server_endpoint};
 use optls::{
-    CertifiedKey, ClientConfig, Curve, Issuer, Period, PrivateKey, PublicKey, Role, ServerConfig,
+    CertifiedKey, ClientConfig, Curve, Id, Identity, Issuer, Period, PrivateKey, PublicKey, Role,
+    ServerConfig, client_endpoint, server_endpoint,
 };
 
 const PRIVATE: &str = "server.key";

@@ -80,13 +80,6 @@ impl Resolver {
         self
     }
 
-    /// Sets how many nodes of a fleet a lookup picks: 3 by default, and at least 1.
-    #[must_use]
-    pub fn with_sample(mut self, nodes: usize) -> Self {
-        self.sample = nodes.max(1);
-        self
-    }
-
     /// Sets how long a lookup that has an address waits for its other answers: 1 s by default.
     ///
     /// Once it has the record of the node that it picked first, it waits a tenth as long.

@@ -77,7 +77,7 @@ fn client_config(world: &World) -> ClientConfig {
 
 /// Echoes each connection's first stream as early as it can, and logs it with its sender.
 fn serve(world: &World, config: ServerConfig, log: &Log) -> quinn::Endpoint {
-    let config = Some(adapter::Handshakes::from(config).into());
+    let config = Some(config.into());
     let (endpoint, log) = (
         world
             .net
@@ -95,9 +95,7 @@ fn serve(world: &World, config: ServerConfig, log: &Log) -> quinn::Endpoint {
             tokio::spawn(async move {
                 let (mut send, mut recv) = connection.accept_bi().await.ok()?;
                 let request = recv.read_to_end(100).await.ok()?;
-                let peer = connection
-                    .peer_identity()
-                    .map(|peer| *peer.downcast().unwrap());
+                let peer = PeerIdentity::of(&connection);
                 log.lock().unwrap().push((request.clone(), peer));
                 send.write_all(&request).await.ok()?;
                 drop(send);
@@ -123,11 +121,7 @@ async fn call(world: &World, config: &ClientConfig, request: &[u8]) -> Result<()
     );
     let kind = |error| HandshakeError::from_quinn(&error).unwrap().kind();
     let connecting = endpoint
-        .connect_with(
-            adapter::client_config(config.clone()),
-            address(SERVER),
-            "any",
-        )
+        .connect_with(config.clone().into(), address(SERVER), "any")
         .unwrap();
     let connection = match connecting.into_0rtt() {
         Ok((connection, _)) => connection,
@@ -180,6 +174,22 @@ async fn early_data_needs_a_record_and_both_sides_consent() {
         );
         assert_eq!(requests(&log), ["once"]);
     }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_section_in_a_record_that_is_signed_elsewhere_gives_early_data() {
+    let (world, log) = (World::new(), Log::default());
+    let server = server_config(&world, 1);
+    let section = server.record_section();
+    let start = section.not_after - 600 * SECOND;
+    let record = minimalt::Record::builder(NODE, 1, start, section.not_after)
+        .section(VERSION, section.bytes)
+        .sign(&identity(1).into());
+    let _endpoint = serve(&world, server, &log);
+    let client = client_config(&world)
+        .with_record(record.unwrap())
+        .with_early_data_not_forward_secret();
+    assert_eq!(timed(call(&world, &client, b"early")).await, (Ok(()), 1.0));
 }
 
 #[tokio::test(start_paused = true)]
