@@ -113,6 +113,7 @@ fn client_on(provider: CryptoProvider, scheme: Scheme) -> End {
         trust: trust(),
         schemes: vec![scheme],
         signed: None,
+        allows_anonymous: false,
     };
     let config = rustls::ClientConfig::builder_with_provider(Arc::new(provider))
         .with_protocol_versions(&[&rustls::version::TLS13])
