@@ -7,24 +7,16 @@ use std::sync::{Arc, Mutex};
 use bloom_quic::{Attempt, ClientConfig, KeyPolicy, ServerConfig};
 use firstflight_fuzz::{
     Input,
-    handshake::Subject,
-    world::{self, ALPNS, SERVER, USER},
+    handshake::Choices,
+    world::{ALPNS, SERVER, USER},
 };
 use firstflight_session::{ClientHandshake, HandshakeError, Output, Session, Version};
-use firstflight_testkit::TestClock;
 
 libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
     let input = &mut Input(bytes);
-    let [
-        has_key,
-        has_record,
-        is_forged,
-        is_delegated,
-        has_user,
-        withdraws,
-        ..,
-    ] = input.flags();
-    let (clock, credential) = (TestClock::new(), world::credential(is_delegated));
+    let choices = Choices::new(input);
+    let (clock, credential) = (&choices.clock, &choices.credential);
+    let withdraws = input.below(2) == 1;
     let post_quantum = input.below(8);
     let server = ServerConfig::new(credential.clone())
         .with_env(clock.env(1))
@@ -32,30 +24,30 @@ libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
         .with_post_quantum(matches!(post_quantum, 1 | 2))
         .with_keys(KeyPolicy::fixed(4, 0.1).unwrap());
     // A KEM key is what makes a run slow. Without one, tickets still carry early data.
-    if has_key {
+    if choices.takes_early {
         server.maintain_now();
     }
     let mut config = ClientConfig::new([SERVER.id()])
         .with_env(clock.env(2))
         .with_alpns(&ALPNS[input.below(3)..])
         .with_post_quantum(matches!(post_quantum, 2 | 3));
-    if has_user {
+    if choices.has_user {
         config = config.with_identity(USER.clone());
     }
-    if let Some(record) = server.records().borrow().clone().filter(|_| has_record) {
-        config.learn(world::forged(record, is_forged, &credential, input));
+    if let Some(record) = server
+        .records()
+        .borrow()
+        .clone()
+        .filter(|_| choices.has_record)
+    {
+        config.learn(choices.published(record, input));
     }
-    let client = Arc::new(Client {
+    let client = Client {
         config: Arc::new(config),
         withdraws,
         last: Mutex::default(),
-    });
-    Subject {
-        client,
-        server: Arc::new(server),
-        clock,
-    }
-    .run(input);
+    };
+    choices.run(client, server, input);
 });
 
 /// A client that can follow each offer with its withdrawal.

@@ -2,34 +2,32 @@
 
 #![no_main]
 
-use std::sync::Arc;
-
 use firstflight_fuzz::{
     Input,
-    handshake::Subject,
+    handshake::Choices,
     samples::RECORDS,
-    world::{self, ALPNS, SERVER, USER},
+    world::{ALPNS, SERVER, USER},
 };
-use firstflight_testkit::TestClock;
 use noise_quic::{ClientAuth, ClientConfig, PrivateKey, ServerConfig, Slot};
 
 libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
     let input = &mut Input(bytes);
-    let [is_delegated, has_user, has_front, trusts_two, ..] = input.flags();
-    let clock = TestClock::new();
+    let choices = Choices::new(input);
+    let (clock, credential) = (&choices.clock, &choices.credential);
+    let [has_front, trusts_two, ..] = input.flags();
     let auth = [
         ClientAuth::Optional,
         ClientAuth::Required,
         ClientAuth::Anonymous,
     ];
-    let server = ServerConfig::from_credential(&world::credential(is_delegated))
+    let server = ServerConfig::from_credential(credential)
         .unwrap()
         .with_client_auth(*input.pick(&auth))
         .with_alpns(ALPNS)
         .with_env(clock.env(1));
     let trusted = &[USER.id(), SERVER.id()][usize::from(!trusts_two)..];
-    let record = is_delegated.then(|| &RECORDS[1].0);
-    let mut client = ClientConfig::for_ids(trusted, record, has_user.then(|| &*USER))
+    let record = credential.delegation().map(|_| &RECORDS[1].0);
+    let mut client = ClientConfig::for_ids(trusted, record, choices.has_user.then(|| &*USER))
         .unwrap()
         .with_alpns(&ALPNS[input.below(3)..])
         .with_env(clock.env(2));
@@ -38,10 +36,5 @@ libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
         client = client.with_front_key(front.public_key());
         server.keyring().set(Slot::Front, front);
     }
-    Subject {
-        client: Arc::new(client),
-        server: Arc::new(server),
-        clock,
-    }
-    .run(input);
+    choices.run(client, server, input);
 });

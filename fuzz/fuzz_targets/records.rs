@@ -8,47 +8,39 @@ use std::{fmt::Debug, sync::LazyLock};
 
 use firstflight_fuzz::{
     Input, fixture,
-    samples::{RECORDS, blocks, certificates},
+    samples::{AUTHORITY, PERIOD, RECORDS, ROOTS, TRUST, blocks, dh_key},
     tally::parsed,
-    world::{self, DAY, SERVER},
+    world,
 };
-use firstflight_record::{Chain, Delegation, Record, Roots, Signature};
+use firstflight_record::{Chain, Delegation, Record, Signature};
 use firstflight_session::{
     Limits,
     aead::Cipher,
     codec::{Put, Reader},
     delivery::Verdict,
 };
-use firstflight_testkit::{SeededRandom, Setup, TestClock};
-use optls::{Credential, Curve, DhKey, Issuer, Period, Role, Trust, x509};
+use firstflight_testkit::{Setup, TestClock};
+use optls::{Credential, Curve, Issuer, Role};
 
-static ROOTS: LazyLock<Roots> = LazyLock::new(|| {
-    Roots::new(&certificates(fixture!("firstflight-record", "root.pem"))).unwrap()
-});
-
-static CREDENTIALS: LazyLock<(Vec<Credential>, Trust)> = LazyLock::new(|| {
-    let period = Period::starting(TestClock::START, DAY);
-    let root = x509::Signer::root("root", &SERVER, period).unwrap();
-    let trust = Trust::from(SERVER.id())
-        .with_roots(root.certificates())
-        .unwrap();
+static CREDENTIALS: LazyLock<Vec<Credential>> = LazyLock::new(|| {
     let issuers = [
         world::credential(false).into(),
         world::credential(true).into(),
     ];
     let mut credentials = Vec::new();
     for curve in [Curve::X25519, Curve::P256] {
-        let key = *DhKey::generate_with(curve, &SeededRandom::new(1)).public();
-        let delegate = |issuer: &Issuer| issuer.delegate(&key, Role::Server, period).unwrap();
+        let key = *dh_key(curve).public();
+        let delegate = |issuer: &Issuer| issuer.delegate(&key, Role::Server, *PERIOD).unwrap();
         credentials.extend(issuers.iter().map(delegate));
         credentials.push(
-            root.certify(&key, &[Setup::SERVER_NAME], Role::Server, period)
+            AUTHORITY
+                .certify(&key, &[Setup::SERVER_NAME], Role::Server, *PERIOD)
                 .unwrap(),
         );
     }
     let stored = &blocks(fixture!("optls", "delegation.pem"))[0];
     credentials.push(Credential::from_bytes(stored).unwrap());
-    (credentials, trust)
+    credentials
 });
 
 libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
@@ -143,14 +135,7 @@ fn record(input: &mut Input<'_>) {
     );
     assert!(!format!("{record:?} {}", firstflight_record::Utc(record.not_after())).is_empty());
 
-    let (not_before, not_after) = (record.not_before(), record.not_after());
-    let mut builder = Record::builder(record.node_id(), record.serial(), not_before, not_after)
-        .addresses(record.addresses().iter().copied())
-        .alpns(record.alpns())
-        .limits(record.limits());
-    for (kind, section) in record.sections() {
-        builder = builder.section(kind, section);
-    }
+    let builder = world::rebuild(&record, <[u8]>::to_vec);
     if let Some(again) = parsed("record rebuilt", builder.sign(signer)) {
         assert!(again.sections().eq(record.sections()));
         assert_eq!(
@@ -161,7 +146,7 @@ fn record(input: &mut Input<'_>) {
 }
 
 fn credential(input: &mut Input<'_>) {
-    let (samples, trust) = &*CREDENTIALS;
+    let samples = &*CREDENTIALS;
     let sample = input.pick(samples);
     let bytes = input.edited(sample.as_bytes());
     let Some(credential) = parsed("credential", Credential::from_bytes(&bytes)) else {
@@ -173,7 +158,7 @@ fn credential(input: &mut Input<'_>) {
             .period()
             .is_none_or(|period| !period.to_string().is_empty())
     );
-    let peer = trust.verify_server(&credential, Setup::SERVER_NAME, TestClock::START);
+    let peer = TRUST.verify_server(&credential, Setup::SERVER_NAME, TestClock::START);
     if parsed("credential trusted", peer).is_some() {
         let terms = |credential: &Credential| (*credential.key(), credential.period());
         assert!(

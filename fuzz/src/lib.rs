@@ -11,6 +11,8 @@ pub mod hostile;
 mod input;
 pub mod samples;
 pub mod tally;
+mod tape;
 pub mod world;
 
 pub use input::{Edit, Input};
+pub use tape::Tape;

@@ -2,13 +2,14 @@
 
 use std::sync::LazyLock;
 
-use firstflight_record::{CertificateDer, Credential, Identity, Record, armor};
+use firstflight_record::{CertificateDer, Credential, Identity, Record, Roots, armor};
 use firstflight_session::{Version, delivery::NodeId};
-use firstflight_testkit::TestClock;
+use firstflight_testkit::{SeededRandom, TestClock};
+use optls::{Curve, DhKey, Period, Trust, x509::Signer};
 
 use crate::{
     Input,
-    world::{ALPNS, DAY, address, credential},
+    world::{ALPNS, DAY, SERVER, address, credential},
 };
 
 /// A file of another crate's `tests/fixtures`.
@@ -67,3 +68,26 @@ pub static RECORDS: LazyLock<[(Record, Credential); 3]> = LazyLock::new(|| {
         (record.unwrap(), credential)
     })
 });
+
+/// They vouch for the last of [`RECORDS`].
+pub static ROOTS: LazyLock<Roots> = LazyLock::new(|| {
+    Roots::new(&certificates(fixture!("firstflight-record", "root.pem"))).unwrap()
+});
+
+/// When OPTLS's credentials are valid.
+pub static PERIOD: LazyLock<Period> = LazyLock::new(|| Period::starting(TestClock::START, DAY));
+
+/// A certificate authority with the key of [`SERVER`].
+pub static AUTHORITY: LazyLock<Signer> =
+    LazyLock::new(|| Signer::root("root", &SERVER, *PERIOD).unwrap());
+
+/// Trust in [`SERVER`] and [`AUTHORITY`].
+pub static TRUST: LazyLock<Trust> = LazyLock::new(|| {
+    Trust::from(SERVER.id())
+        .with_roots(AUTHORITY.certificates())
+        .unwrap()
+});
+
+pub fn dh_key(curve: Curve) -> DhKey {
+    DhKey::generate_with(curve, &SeededRandom::new(1))
+}

@@ -2,6 +2,7 @@
 
 use std::{
     collections::BTreeMap,
+    fmt::Debug,
     sync::{LazyLock, Mutex},
     time::{Duration, Instant},
 };
@@ -19,6 +20,12 @@ pub fn count(event: &str) {
         *printed = Instant::now();
         eprintln!("reached: {counts:?}");
     }
+}
+
+/// Counts a value of an enum under the name of its variant.
+pub fn variant(value: &impl Debug) {
+    let text = format!("{value:?}");
+    count(text.split(['(', ' ']).next().unwrap());
 }
 
 /// Counts a parser's success as `what`. A refusal must be able to say its cause.

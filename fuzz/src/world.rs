@@ -2,7 +2,7 @@
 
 use std::{net::SocketAddr, sync::LazyLock, time::Duration};
 
-use firstflight_record::{Credential, Delegation, Identity, Record};
+use firstflight_record::{Credential, Delegation, Identity, Record, RecordBuilder};
 use firstflight_session::{
     Limits, Side,
     codec::{Put, Reader},
@@ -10,13 +10,12 @@ use firstflight_session::{
 use firstflight_testkit::TestClock;
 use quinn_proto::transport_parameters::TransportParameters;
 
-use crate::Input;
-
 pub const DAY: Duration = Duration::from_secs(24 * 3600);
 pub const ALPNS: [&[u8]; 2] = [b"one", b"two"];
+pub const SERVER_SEED: [u8; 32] = [1; 32];
 
 /// The identity that clients trust.
-pub static SERVER: LazyLock<Identity> = LazyLock::new(|| Identity::from_seed(&[1; 32]));
+pub static SERVER: LazyLock<Identity> = LazyLock::new(|| Identity::from_seed(&SERVER_SEED));
 /// The identity of a client that has one.
 pub static USER: LazyLock<Identity> = LazyLock::new(|| Identity::from_seed(&[2; 32]));
 
@@ -52,23 +51,21 @@ pub fn parameters() -> TransportParameters {
     TransportParameters::read(Side::Client, &mut &*bytes).unwrap()
 }
 
-/// `record` with its sections edited, and signed again if `is_forged`.
-pub fn forged(
-    record: Record,
-    is_forged: bool,
-    credential: &Credential,
-    input: &mut Input<'_>,
-) -> Record {
-    if !is_forged {
-        return record;
-    }
+/// A record like `record`, with each section as `change` gives it.
+pub fn rebuild(record: &Record, mut change: impl FnMut(&[u8]) -> Vec<u8>) -> RecordBuilder {
     let (not_before, not_after) = (record.not_before(), record.not_after());
-    let mut builder = Record::builder(record.node_id(), record.serial(), not_before, not_after)
+    let builder = Record::builder(record.node_id(), record.serial(), not_before, not_after)
         .addresses(record.addresses().iter().copied())
         .alpns(record.alpns())
         .limits(record.limits());
-    for (kind, section) in record.sections() {
-        builder = builder.section(kind, input.edited(section));
-    }
-    builder.sign(credential).unwrap_or(record)
+    record.sections().fold(builder, |builder, (kind, section)| {
+        builder.section(kind, change(section))
+    })
+}
+
+/// Runs `future` in virtual time. Its tasks end with it.
+pub fn block_on(future: impl Future<Output = ()>) {
+    let mut runtime = tokio::runtime::Builder::new_current_thread();
+    let runtime = runtime.enable_time().start_paused(true).build().unwrap();
+    runtime.block_on(future);
 }

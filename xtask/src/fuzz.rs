@@ -1,7 +1,8 @@
 //! Builds and runs the targets in `fuzz/`.
 //!
 //! They are cargo-fuzz targets, but this builds them itself so as to instrument only the project's
-//! crates. The cryptography then runs at full speed, and coverage counts leave dependencies out.
+//! crates, and h3, which reads a peer's headers for them. The cryptography then runs at full speed,
+//! and coverage counts leave the other dependencies out.
 
 use std::fs::{self, File};
 use std::path::{Path, PathBuf};
@@ -11,13 +12,15 @@ use anyhow::{Context, Result, bail, ensure};
 
 use crate::shell;
 
-const INSTRUMENTED: [&str; 9] = [
+const INSTRUMENTED: [&str; 11] = [
     "bloom-kem",
     "bloom-quic",
+    "firstflight",
     "firstflight-dns",
     "firstflight-fuzz",
     "firstflight-record",
     "firstflight-session",
+    "h3",
     "minimalt",
     "noise-quic",
     "optls",

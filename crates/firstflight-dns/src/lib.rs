@@ -33,6 +33,9 @@
 
 #![forbid(unsafe_code)]
 
+#[cfg(fuzzing)]
+#[doc(hidden)]
+pub mod fuzzing;
 mod layout;
 #[cfg(feature = "mock")]
 pub mod mock;

@@ -19,9 +19,7 @@ const NAMES: [&str; 2] = ["known.test", "unknown.test"];
 
 pub(crate) fn run(input: &mut Input<'_>) {
     let script = Script::default();
-    let mut runtime = tokio::runtime::Builder::new_current_thread();
-    let runtime = runtime.enable_time().start_paused(true).build().unwrap();
-    script.run(|| runtime.block_on(serve(&script, input)));
+    script.run(|| firstflight_fuzz::world::block_on(serve(&script, input)));
 }
 
 async fn serve(script: &Script, input: &mut Input<'_>) {

@@ -8,7 +8,7 @@ use firstflight_session::{
 
 use crate::hostile::Script;
 
-pub(super) struct Liar<T>(pub(super) T, pub(super) Script);
+pub struct Liar<T>(pub T, pub Script);
 
 impl ClientHandshake for Liar<Arc<dyn ClientHandshake>> {
     fn version(&self) -> Version {

@@ -6,8 +6,10 @@
 //! - no changed byte on the wire goes unnoticed by both;
 //! - a replayed hello never has its early data accepted again.
 
+mod choices;
 mod direct;
 mod liar;
+mod wire;
 
 use std::{sync::Arc, time::Duration};
 
@@ -17,7 +19,11 @@ use firstflight_session::{
 };
 use firstflight_testkit::{Link, Pair, Setup, TestClock};
 
-use self::liar::Liar;
+pub use self::{
+    choices::Choices,
+    liar::Liar,
+    wire::{End, Wire},
+};
 use crate::{
     Input,
     hostile::Script,
@@ -28,14 +34,14 @@ use crate::{
 const MAX_CONNECTIONS: usize = 4;
 
 /// The two sides' settings, which remember tickets and records from one connection to the next.
-pub struct Subject {
-    pub client: Arc<dyn ClientHandshake>,
-    pub server: Arc<dyn ServerHandshake>,
-    pub clock: TestClock,
+struct Subject {
+    client: Arc<dyn ClientHandshake>,
+    server: Arc<dyn ServerHandshake>,
+    clock: TestClock,
 }
 
 impl Subject {
-    pub fn run(&self, input: &mut Input<'_>) {
+    fn run(&self, input: &mut Input<'_>) {
         for _ in 0..MAX_CONNECTIONS {
             self.connect(input);
             if input.is_empty() {
@@ -68,7 +74,7 @@ impl Subject {
 }
 
 /// Checks who `side` believes its peer to be.
-fn check_peer(side: Side, peer: &PeerIdentity) {
+pub fn check_peer(side: Side, peer: &PeerIdentity) {
     let real = if side.is_client() { &SERVER } else { &USER }.id();
     match peer {
         PeerIdentity::Ed25519(id) if side.is_client() => assert_eq!(id, real.as_bytes()),

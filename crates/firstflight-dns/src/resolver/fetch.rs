@@ -158,6 +158,8 @@ async fn ask(
         cause,
     };
     let parsed = Name::from_ascii(name).map_err(|error| failed(error.to_string()))?;
+    #[cfg(fuzzing)]
+    let resolver = crate::fuzzing::Resolver(resolver);
     match resolver.lookup(parsed, kind).await {
         Ok(lookup) => Ok(Answer {
             value: lookup.answers().to_vec(),

@@ -14,9 +14,12 @@ use firstflight_session::Env;
 use hickory_proto::op::{Message, MessageType, OpCode, Query, ResponseCode};
 use hickory_proto::rr::{DNSClass, Name, Record, RecordType};
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
+#[cfg(not(fuzzing))]
 use tokio::net::TcpStream;
 
 pub use self::tsig::TsigKey;
+#[cfg(fuzzing)]
+use crate::fuzzing::TcpStream;
 use crate::{Change, PublishError, Txt, TxtSet, TxtStore};
 
 /// How many requests share a connection without waiting for answers.
