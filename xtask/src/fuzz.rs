@@ -137,6 +137,8 @@ fn fuzz(mut program: Command, folder: &Path, target: &str, seconds: u32) -> Resu
     let status = program
         .args(LIMITS)
         .args(["-max_len=1024", "-len_control=5"])
+        // Otherwise the inputs that make a KEM key take most of the time.
+        .arg("-entropic_scale_per_exec_time=1")
         .arg(format!("-max_total_time={seconds}"))
         .arg(format!("-artifact_prefix={}/", artifacts.display()))
         .arg(corpus)

@@ -86,6 +86,7 @@ pub(crate) fn parts(record: &Record, bytes: &[u8]) -> Vec<String> {
 }
 
 pub(crate) fn txt(name: &Name, value: &[u8]) -> rr::Record {
+    let value = &value[..value.len().min(60_000)];
     let strings = value.chunks(255).chain(value.is_empty().then_some(value));
     rr::Record::from_rdata(name.clone(), 60, RData::TXT(TXT::try_new(strings).unwrap()))
 }
