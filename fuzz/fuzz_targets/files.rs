@@ -86,10 +86,16 @@ fn pem(input: &mut Input<'_>) {
     } else if let Some(credential) = parsed("credential", optls::Credential::load(path)) {
         write(path, credential.to_pem().as_bytes());
         assert_eq!(optls::Credential::load(path).unwrap(), credential);
-    } else if let Some(key) = parsed("DH key", optls::DhKey::load(path)) {
+    } else if let Some(key) = parsed("DH key", optls::PrivateKey::load(path)) {
         write(path, key.to_pem().as_bytes());
-        assert_eq!(optls::DhKey::load(path).unwrap().public(), key.public());
-        write(path, &edited_pem(key.public().to_pem().as_bytes(), input));
+        assert_eq!(
+            optls::PrivateKey::load(path).unwrap().public_key(),
+            key.public_key()
+        );
+        write(
+            path,
+            &edited_pem(key.public_key().to_pem().as_bytes(), input),
+        );
         parsed("DH public key", optls::PublicKey::load(path));
     }
 }

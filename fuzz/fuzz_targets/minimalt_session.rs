@@ -25,7 +25,7 @@ libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
         .with_key_capacity(*input.pick(&[64, 1]))
         .with_alpns(ALPNS)
         .with_env(clock.env(1));
-    let mut client = ClientConfig::new(&[SERVER.id()])
+    let mut client = ClientConfig::new([SERVER.id()])
         .with_identity(choices.has_user.then(|| USER.clone()))
         .with_alpns(&ALPNS[input.below(3)..])
         .with_env(clock.env(2));

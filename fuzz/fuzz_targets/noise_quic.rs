@@ -20,15 +20,17 @@ libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
         ClientAuth::Required,
         ClientAuth::Anonymous,
     ];
-    let server = ServerConfig::from_credential(credential)
+    let server = ServerConfig::new(credential.clone())
         .unwrap()
         .with_client_auth(*input.pick(&auth))
         .with_alpns(ALPNS)
         .with_env(clock.env(1));
-    let trusted = &[USER.id(), SERVER.id()][usize::from(!trusts_two)..];
-    let record = credential.delegation().map(|_| &RECORDS[1].0);
-    let mut client = ClientConfig::for_ids(trusted, record, choices.has_user.then(|| &*USER))
-        .unwrap()
+    let trusted = [USER.id(), SERVER.id()]
+        .into_iter()
+        .skip((!trusts_two).into());
+    let mut client = ClientConfig::new(trusted)
+        .with_record(credential.delegation().map(|_| RECORDS[1].0.clone()))
+        .with_identity(choices.has_user.then(|| USER.clone()))
         .with_alpns(&ALPNS[input.below(3)..])
         .with_env(clock.env(2));
     if has_front {

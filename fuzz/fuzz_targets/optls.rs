@@ -17,7 +17,12 @@ use optls::{CertifiedKey, ClientConfig, Curve, Mode, Psk, Role, ServerConfig};
 
 static CERTIFIED: LazyLock<CertifiedKey> = LazyLock::new(|| {
     let key = dh_key(Curve::X25519);
-    let credential = AUTHORITY.certify(key.public(), &[Setup::SERVER_NAME], Role::Server, *PERIOD);
+    let credential = AUTHORITY.certify(
+        key.public_key(),
+        &[Setup::SERVER_NAME],
+        Role::Server,
+        *PERIOD,
+    );
     CertifiedKey::new(credential.unwrap(), key).unwrap()
 });
 
@@ -32,17 +37,17 @@ libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
             ServerConfig::pre_shared(psk()),
         ),
         2 => (
-            ClientConfig::new(TRUST.clone()),
+            ClientConfig::for_trust(TRUST.clone()),
             ServerConfig::new(CERTIFIED.clone()),
         ),
         _ => (
-            ClientConfig::new(SERVER.id()),
+            ClientConfig::new([SERVER.id()]),
             ServerConfig::new(credential.clone()),
         ),
     };
     let modes = [Mode::SemiStatic, Mode::PskDhe, Mode::Psk];
     server = server
-        .with_modes(&modes[..3 - input.below(3)])
+        .with_modes(modes.into_iter().take(3 - input.below(3)))
         .with_alpns(ALPNS)
         .with_env(clock.env(1));
     client = client
@@ -50,10 +55,10 @@ libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
         .with_alpns(ALPNS[input.below(3)..].to_vec())
         .with_env(clock.env(2));
     if choices.takes_early {
-        server = server.with_replayable_early_data().with_replay_filter(16);
+        server = server.with_early_data_replayable().with_replay_filter(16);
     }
     if choices.sends_early {
-        client = client.with_replayable_early_data();
+        client = client.with_early_data_replayable();
     }
     if choices.ratchets {
         client = client.with_ratchet(RatchetPolicy::default());

@@ -29,12 +29,12 @@ static CREDENTIALS: LazyLock<Vec<Credential>> = LazyLock::new(|| {
     ];
     let mut credentials = Vec::new();
     for curve in [Curve::X25519, Curve::P256] {
-        let key = *dh_key(curve).public();
-        let delegate = |issuer: &Issuer| issuer.delegate(&key, Role::Server, *PERIOD).unwrap();
+        let key = dh_key(curve).public_key();
+        let delegate = |issuer: &Issuer| issuer.delegate(key, Role::Server, *PERIOD).unwrap();
         credentials.extend(issuers.iter().map(delegate));
         credentials.push(
             AUTHORITY
-                .certify(&key, &[Setup::SERVER_NAME], Role::Server, *PERIOD)
+                .certify(key, &[Setup::SERVER_NAME], Role::Server, *PERIOD)
                 .unwrap(),
         );
     }
@@ -160,7 +160,7 @@ fn credential(input: &mut Input<'_>) {
     );
     let peer = TRUST.verify_server(&credential, Setup::SERVER_NAME, TestClock::START);
     if parsed("credential trusted", peer).is_some() {
-        let terms = |credential: &Credential| (*credential.key(), credential.period());
+        let terms = |credential: &Credential| (credential.public_key(), credential.period());
         assert!(
             samples
                 .iter()

@@ -5,7 +5,7 @@ use std::sync::LazyLock;
 use firstflight_record::{CertificateDer, Credential, Identity, Record, Roots, armor};
 use firstflight_session::{Version, delivery::NodeId};
 use firstflight_testkit::{SeededRandom, TestClock};
-use optls::{Curve, DhKey, Period, Trust, x509::Signer};
+use optls::{Curve, Period, PrivateKey, Trust, x509::Signer};
 
 use crate::{
     Input,
@@ -83,11 +83,9 @@ pub static AUTHORITY: LazyLock<Signer> =
 
 /// Trust in [`SERVER`] and [`AUTHORITY`].
 pub static TRUST: LazyLock<Trust> = LazyLock::new(|| {
-    Trust::from(SERVER.id())
-        .with_roots(AUTHORITY.certificates())
-        .unwrap()
+    Trust::new([SERVER.id()]).with_roots(Roots::new(AUTHORITY.certificates()).unwrap())
 });
 
-pub fn dh_key(curve: Curve) -> DhKey {
-    DhKey::generate_with(curve, &SeededRandom::new(1))
+pub fn dh_key(curve: Curve) -> PrivateKey {
+    PrivateKey::generate_with(curve, &SeededRandom::new(1))
 }

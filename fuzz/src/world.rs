@@ -10,6 +10,8 @@ use firstflight_session::{
 use firstflight_testkit::TestClock;
 use quinn_proto::transport_parameters::TransportParameters;
 
+use crate::Input;
+
 pub const DAY: Duration = Duration::from_secs(24 * 3600);
 pub const ALPNS: [&[u8]; 2] = [b"one", b"two"];
 pub const SERVER_SEED: [u8; 32] = [1; 32];
@@ -49,6 +51,20 @@ pub fn parameters() -> TransportParameters {
         bytes.put_vector(&value);
     }
     TransportParameters::read(Side::Client, &mut &*bytes).unwrap()
+}
+
+/// `record` with its sections edited, and signed again if `is_forged`.
+pub fn forged(
+    record: Record,
+    is_forged: bool,
+    credential: &Credential,
+    input: &mut Input<'_>,
+) -> Record {
+    if !is_forged {
+        return record;
+    }
+    let builder = rebuild(&record, |section| input.edited(section));
+    builder.sign(credential).unwrap_or(record)
 }
 
 /// A record like `record`, with each section as `change` gives it.

@@ -21,11 +21,8 @@ use quinn::{
 };
 use quinn_proto::{ConnectionId, crypto::ServerConfig as _};
 
-static HANDSHAKES: LazyLock<Handshakes> = LazyLock::new(|| {
-    ServerConfig::from_credential(&world::credential(false))
-        .unwrap()
-        .into()
-});
+static HANDSHAKES: LazyLock<Handshakes> =
+    LazyLock::new(|| ServerConfig::new(world::credential(false)).unwrap().into());
 
 pub(crate) fn run(input: &mut Input<'_>) {
     let (socket, clock) = (Arc::new(Inbox::default()), TestClock::new());

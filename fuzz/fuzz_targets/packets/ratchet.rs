@@ -93,9 +93,9 @@ pub(crate) fn run(input: &mut Input<'_>) {
 }
 
 fn connect(policy: RatchetPolicy, clock: &TestClock) -> [End; 2] {
-    let client = ClientConfig::for_ids(&[SERVER.id()], None, None).unwrap();
+    let client = ClientConfig::new([SERVER.id()]);
     let client = ClientAdapter::new(Arc::new(client.with_ratchet(policy).with_env(clock.env(1))));
-    let server = ServerConfig::from_credential(&world::credential(false)).unwrap();
+    let server = ServerConfig::new(world::credential(false)).unwrap();
     let server = Handshakes::from(server.with_ratchet(policy).with_env(clock.env(2)));
     let parameters = world::parameters();
     let mut sessions = [

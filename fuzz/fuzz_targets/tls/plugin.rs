@@ -36,9 +36,9 @@ static KEYS: LazyLock<[[[CertifiedKey; 8]; 2]; 2]> = LazyLock::new(|| {
     roles.map(|(role, other)| {
         [Curve::X25519, Curve::P256].map(|curve| {
             let key = dh_key(curve);
-            let delegate = |issuer: Issuer, role| issuer.delegate(key.public(), role, *PERIOD);
+            let delegate = |issuer: Issuer, role| issuer.delegate(key.public_key(), role, *PERIOD);
             let certify = |authority: &Signer, role| {
-                authority.certify(key.public(), &[Setup::SERVER_NAME], role, *PERIOD)
+                authority.certify(key.public_key(), &[Setup::SERVER_NAME], role, *PERIOD)
             };
             [
                 certify(&AUTHORITY, role),
@@ -78,8 +78,9 @@ pub(crate) fn run(input: &mut Input<'_>) {
         let schemes = Scheme::ALL.into_iter().zip(input.flags());
         Vec::from_iter(schemes.filter_map(|(scheme, is_off)| (!is_off).then_some(scheme)))
     });
-    let mut client = Client::builder(TRUST.clone()).with_schemes(&offered);
-    let mut server = Server::builder(KEYS[0][their_curve][theirs].clone()).with_schemes(&accepted);
+    let mut client = Client::builder(TRUST.clone()).with_schemes(offered.clone());
+    let mut server =
+        Server::builder(KEYS[0][their_curve][theirs].clone()).with_schemes(accepted.clone());
     if asks {
         server = server.with_client_auth(TRUST.clone(), None);
     }

@@ -30,7 +30,7 @@ static SAMPLES: LazyLock<[[CertificateDer<'static>; 3]; 2]> = LazyLock::new(|| {
     let names = [Setup::SERVER_NAME, "192.0.2.1"];
     [Role::Server, Role::Client].map(|role| {
         let [x25519, p256] = [Curve::X25519, Curve::P256].map(|curve| {
-            let credential = AUTHORITY.certify(dh_key(curve).public(), &names, role, *PERIOD);
+            let credential = AUTHORITY.certify(dh_key(curve).public_key(), &names, role, *PERIOD);
             credential.unwrap().certificates().unwrap()[0].clone()
         });
         let signer = AUTHORITY.certify_signer(&USER, &names, role, *PERIOD);
@@ -63,7 +63,7 @@ pub(crate) fn run(input: &mut Input<'_>) {
     let renewed = parsed("renewed", AUTHORITY.renew(&credential, *PERIOD));
     if let Some(renewed) = &renewed {
         assert!(is_signed || fields == honest, "a forgery was renewed");
-        assert_eq!(renewed.key(), credential.key());
+        assert_eq!(renewed.public_key(), credential.public_key());
         parsed("renewed and trusted", verify(renewed));
     }
     let what = match fields == honest {
@@ -80,7 +80,7 @@ pub(crate) fn run(input: &mut Input<'_>) {
         assert!(usage & DIGITAL_SIGNATURE != 0 && after(&fields, DELEGATION_USAGE).is_some());
     } else {
         assert!(usage & KEY_AGREEMENT != 0);
-        assert!(usage & DIGITAL_SIGNATURE == 0 || credential.key().curve() == Curve::X25519);
+        assert!(usage & DIGITAL_SIGNATURE == 0 || credential.public_key().curve() == Curve::X25519);
     }
 }
 
@@ -88,7 +88,7 @@ fn delegate(chain: Vec<CertificateDer<'static>>, role: Role) -> Option<Credentia
     let key = PemObject::from_pem_slice(USER.to_pem().as_bytes()).unwrap();
     let signer = parsed("signer", Signer::new(chain, any_eddsa_type(&key).unwrap()))?;
     let key = dh_key(Curve::X25519);
-    let credential = Issuer::from(signer).delegate(key.public(), role, *PERIOD);
+    let credential = Issuer::from(signer).delegate(key.public_key(), role, *PERIOD);
     parsed("delegation", credential)
 }
 

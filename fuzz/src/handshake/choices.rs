@@ -36,13 +36,9 @@ impl Choices {
         }
     }
 
-    /// `record` as the client gets it: perhaps with its sections edited, and signed again.
+    /// `record` as the client gets it.
     pub fn published(&self, record: Record, input: &mut Input<'_>) -> Record {
-        if !self.is_forged {
-            return record;
-        }
-        let builder = world::rebuild(&record, |section| input.edited(section));
-        builder.sign(&self.credential).unwrap_or(record)
+        world::forged(record, self.is_forged, &self.credential, input)
     }
 
     /// Connects the two sides a few times.
