@@ -1,7 +1,9 @@
 //! The paper's tables 2 and 3, beside X25519, quinn with rustls, and TCP. Then the handshake under quinn.
 //!
-//! Everything is counted in CPU time. An argument picks the tables whose titles contain it.
+//! All but the first reply is counted in CPU time. An argument picks the tables whose titles contain
+//! it, and a second one the rows of table 2.
 
+mod latency;
 mod protocol;
 mod sockets;
 #[path = "../support/mod.rs"]
@@ -61,12 +63,22 @@ fn table_2<C: FnMut() -> [f64; 1] + 'static>(title: &str, row: fn(bool, Users) -
             ("cached user", Users::Returning),
             ("new users", Users::New),
         ] {
-            table = table
-                .row(format!("{tunnels}, {name}"), row(many, users))
-                .against("X25519");
+            let name = format!("{tunnels}, {name}");
+            if name.contains(&argument(1)) {
+                table = table.row(name, row(many, users)).against("X25519");
+            }
         }
     }
     table.run(BUDGET).to_string()
+}
+
+fn first_reply(title: &str) -> String {
+    Table::new(title, ["µs beyond the round trip"])
+        .row("UDP echo", latency::echo())
+        .row("new tunnel", latency::first_call())
+        .against("UDP echo")
+        .run(BUDGET)
+        .to_string()
 }
 
 fn table_3(title: &str) -> String {
@@ -126,13 +138,16 @@ fn handshakes(title: &str) -> String {
         .to_string()
 }
 
-fn main() {
-    let filter = std::env::args()
+fn argument(index: usize) -> String {
+    let mut words = std::env::args()
         .skip(1)
-        .find(|argument| !argument.starts_with('-'))
-        .unwrap_or_default();
+        .filter(|word| !word.starts_with('-'));
+    words.nth(index).unwrap_or_default()
+}
+
+fn main() {
     let print = |title: &str, table: fn(&str) -> String| {
-        if title.contains(&filter) {
+        if title.contains(&argument(0)) {
             println!("{}", table(title));
         }
     };
@@ -142,6 +157,7 @@ fn main() {
     print("Table 2, connections, over loopback", |title| {
         table_2(title, sockets::connections)
     });
+    print("First reply, at 4 ms one way", first_reply);
     print("Table 3, bulk, protocol alone", table_3);
     print("Table 3, bulk, over loopback", table_3_with_sockets);
     print("Handshake and request under quinn", handshakes);

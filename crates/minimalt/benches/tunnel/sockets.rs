@@ -25,12 +25,18 @@ use crate::{
 const BULK_LEN: usize = 32_000_000;
 const BATCHES: usize = 4;
 
-fn loopback() -> SocketAddr {
+pub(crate) fn loopback() -> SocketAddr {
     ([127, 0, 0, 1], 0).into()
 }
 
-fn this_thread() -> Runtime {
+pub(crate) fn this_thread() -> Runtime {
     Builder::new_current_thread().enable_all().build().unwrap()
+}
+
+pub(crate) fn other_thread() -> Runtime {
+    let mut builder = Builder::new_multi_thread();
+    builder.worker_threads(1).thread_name("server");
+    builder.enable_all().build().unwrap()
 }
 
 /// The CPU time of all other threads. Where the system does not say, it is the time on the wall.
@@ -47,11 +53,7 @@ fn other_threads_cpu_time() -> Duration {
 
 /// As in `protocol`. The client runs on this thread, and the server and its workers on others.
 pub(crate) fn connections(many: bool, users: Users) -> impl FnMut() -> [f64; 1] {
-    let background = Builder::new_multi_thread()
-        .worker_threads(1)
-        .enable_all()
-        .build()
-        .unwrap();
+    let background = other_thread();
     let server = background.block_on(async {
         let server = Server::bind(Identity::generate(), loopback(), settings()).unwrap();
         let mut listener = server.listen(SERVICE, Policy::anonymous()).unwrap();
