@@ -74,7 +74,7 @@ async fn main() -> Result<()> {
     }
 
     // It follows the client to a new address, under a new key.
-    client.move_to(loopback)?;
+    client.rebind()?;
     let value = as_alice.call("kv", "get greeting").await?;
     ensure!(value == "hello, world", "the store returned {value:?}");
     println!("get, from a new address: {}", str::from_utf8(&value)?);

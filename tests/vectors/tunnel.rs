@@ -27,7 +27,7 @@ fn minimalt_tunnel() {
         .with_node_id(NodeId([7; 16]))
         .with_advertised([there]);
     let mut server = Endpoint::server(now, service, serving).unwrap();
-    assert!(server.listen("echo", Policy::known([user.id()])));
+    server.listen("echo", Policy::known([user.id()])).unwrap();
     let record = server.record().unwrap().clone();
     sheet.bytes("record", record.as_bytes());
 

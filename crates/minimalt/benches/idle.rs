@@ -75,7 +75,7 @@ fn open(tunnels: usize) -> (f64, f64) {
         );
     }
     duplex.settle(Duration::from_secs(5));
-    assert_eq!(duplex.server.endpoint.tunnels(), tunnels);
+    assert_eq!(duplex.server.endpoint.tunnel_count(), tunnels);
     assert!(
         ids.iter()
             .all(|id| duplex.client.endpoint.stats(*id).unwrap().rekeys == 1)

@@ -1,7 +1,8 @@
-//! Why a tunnel or a connection failed, and what the caller may do about it.
+//! Why an endpoint, a tunnel or a connection failed, and what the caller may do about it.
 
 use std::io;
 
+use firstflight_record::RecordError;
 use firstflight_session::{
     codec::{DecodeError, Reader},
     delivery::Doubt,
@@ -17,9 +18,10 @@ pub enum Error {
     /// The service may have received what was sent.
     #[error("outcome unknown: {0}")]
     OutcomeUnknown(Cause),
-    /// The service received the request, and its handler failed.
-    #[error("the service failed")]
-    Failed,
+    /// The service received the request, and its handler failed with this text. It has at most 255
+    /// bytes, and no control characters.
+    #[error("the service failed: {0}")]
+    Failed(String),
 }
 
 impl Error {
@@ -27,7 +29,7 @@ impl Error {
     pub fn cause(&self) -> Option<&Cause> {
         match self {
             Self::NotDelivered(cause) | Self::OutcomeUnknown(cause) => Some(cause),
-            Self::Failed => None,
+            Self::Failed(_) => None,
         }
     }
 }
@@ -65,7 +67,7 @@ pub enum Cause {
     WrongServer,
     /// The server's own record cannot be used.
     #[error("the server's record is unusable: {0}")]
-    BadRecord(Box<str>),
+    BadRecord(String),
     /// The server turned down several new tunnels in a row.
     #[error("the server keeps declining new tunnels, so it is probably full")]
     Declined,
@@ -150,6 +152,9 @@ pub enum Refusal {
     /// The directory had to ask DNS, and that failed.
     #[error("the directory has no record for this name, and its lookup in DNS failed")]
     Upstream = 12,
+    /// The server takes no new connections.
+    #[error("the server is shutting down")]
+    ShuttingDown = 13,
 }
 
 impl Refusal {
@@ -169,10 +174,41 @@ impl Refusal {
             Expired,
             NoAddress,
             Upstream,
+            ShuttingDown,
         ];
         all.into_iter()
             .find(|refusal| *refusal as u8 == code)
             .ok_or(DecodeError::Invalid("refusal"))
+    }
+}
+
+/// Why a client, a server or a service cannot be set up.
+#[derive(Debug, thiserror::Error)]
+#[non_exhaustive]
+pub enum SetupError {
+    /// The credential's signer keeps its key to itself.
+    #[error(
+        "MinimaLT needs the signing key for X25519, and this signer only signs: \
+         delegate to a node key that is in memory"
+    )]
+    SignOnly,
+    /// The server's record cannot be signed.
+    #[error("cannot sign the server's record: {0}")]
+    Record(RecordError),
+    /// The socket cannot be opened, or there is no tokio runtime for it.
+    #[error("cannot open a UDP socket: {0}")]
+    Socket(io::Error),
+    /// A service of this name is offered already.
+    #[error("the service {0:?} has a listener already")]
+    ServiceInUse(String),
+    /// An argument cannot be used, for this reason.
+    #[error("{0}")]
+    Invalid(String),
+}
+
+impl From<RecordError> for SetupError {
+    fn from(error: RecordError) -> Self {
+        Self::Record(error)
     }
 }
 

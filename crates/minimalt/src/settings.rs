@@ -20,7 +20,7 @@ const HOUR: Duration = Duration::from_secs(3600);
 ///
 /// let settings = minimalt::Settings::default()
 ///     .with_rekey_interval(Duration::from_secs(30))
-///     .with_max_message_len(1 << 20);
+///     .with_max_message_size(1 << 20);
 /// ```
 #[derive(Clone, Debug)]
 #[must_use]
@@ -31,12 +31,13 @@ pub struct Settings {
     pub(crate) timeout: Duration,
     pub(crate) liveness_interval: Duration,
     pub(crate) rekey_interval: Duration,
-    pub(crate) max_message_len: usize,
+    pub(crate) max_message_size: usize,
     pub(crate) receive_window: usize,
     pub(crate) tunnel_buffer: usize,
     pub(crate) max_puzzle_bits: u8,
     pub(crate) max_tunnels: usize,
     pub(crate) max_connections: usize,
+    pub(crate) max_requests: usize,
     pub(crate) exchange_rate: u32,
     pub(crate) first_packet_len: usize,
     pub(crate) key_limits: KeyLimits,
@@ -53,12 +54,13 @@ impl Default for Settings {
             timeout: 60 * SECOND,
             liveness_interval: 30 * SECOND,
             rekey_interval: 120 * SECOND,
-            max_message_len: 16 << 20,
+            max_message_size: 16 << 20,
             receive_window: 2 << 20,
             tunnel_buffer: 4 << 20,
             max_puzzle_bits: MAX_PUZZLE_BITS,
             max_tunnels: 1 << 18,
             max_connections: 1024,
+            max_requests: 1024,
             exchange_rate: 15_000,
             first_packet_len: BASE_MTU,
             key_limits: KeyLimits::default(),
@@ -85,7 +87,8 @@ impl Settings {
         self
     }
 
-    /// How long an open tunnel waits for an acknowledgment: 60 s by default, from 1 s to a week.
+    /// How long an open tunnel waits for its peer to acknowledge the oldest bytes, to fill a gap, or
+    /// to take what is left at a close: 60 s by default, from 1 s to a week.
     /// With a long time on both sides, a tunnel outlasts its client's sleep.
     pub fn with_timeout(mut self, timeout: Duration) -> Self {
         self.timeout = timeout.clamp(SECOND, 168 * HOUR);
@@ -107,8 +110,8 @@ impl Settings {
     }
 
     /// The longest message that is sent or received whole: 16 MiB by default.
-    pub fn with_max_message_len(mut self, len: usize) -> Self {
-        self.max_message_len = len;
+    pub fn with_max_message_size(mut self, bytes: usize) -> Self {
+        self.max_message_size = bytes;
         self
     }
 
@@ -144,6 +147,13 @@ impl Settings {
         self
     }
 
+    /// For a server: the most handlers that each [`serve`](crate::Listener::serve) runs at once,
+    /// 1,024 by default, from 1 to 2²⁰.
+    pub fn with_max_requests(mut self, requests: usize) -> Self {
+        self.max_requests = requests.clamp(1, 1 << 20);
+        self
+    }
+
     /// For a server: the key exchanges a second above which it poses puzzles, 15,000 by default.
     pub fn with_exchange_rate(mut self, per_second: u32) -> Self {
         self.exchange_rate = per_second;
@@ -152,8 +162,8 @@ impl Settings {
 
     /// For a server: the length that its record has first packets padded to, 1,200 bytes by default,
     /// from 512 to that. A first reply is no longer than the packets that asked for it.
-    pub fn with_first_packet_len(mut self, len: usize) -> Self {
-        self.first_packet_len = len.clamp(MIN_FIRST_PACKET_LEN, BASE_MTU);
+    pub fn with_first_packet_size(mut self, bytes: usize) -> Self {
+        self.first_packet_len = bytes.clamp(MIN_FIRST_PACKET_LEN, BASE_MTU);
         self
     }
 

@@ -76,7 +76,7 @@ pub(crate) async fn run(args: Args) -> Result<(), Failure> {
         never = follow(&args.names, loaded, &directory, &events) => match never {},
         () = stop.requested() => {}
     }
-    stop.drain(directory.close()).await;
+    stop.drain(directory.shutdown()).await;
     Ok(())
 }
 

@@ -52,7 +52,10 @@ impl Duplex {
             Endpoint::server(now, Identity::generate(), settings()).unwrap(),
             2,
         );
-        server.endpoint.listen(SERVICE, Policy::anonymous());
+        server
+            .endpoint
+            .listen(SERVICE, Policy::anonymous())
+            .unwrap();
         let record = server.endpoint.record().unwrap().clone();
         let destination = Destination::from(record).with_addresses([server.address]);
         Self {

@@ -55,7 +55,7 @@ pub(crate) fn connections(many: bool, users: Users) -> impl FnMut() -> [f64; 1] 
             },
         );
         duplex.settle(Duration::ZERO);
-        assert_eq!(duplex.server.endpoint.tunnels(), 1);
+        assert_eq!(duplex.server.endpoint.tunnel_count(), 1);
         [BATCH as f64 / mem::take(&mut duplex.server.cpu).as_secs_f64()]
     }
 }

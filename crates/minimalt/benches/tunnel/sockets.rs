@@ -83,7 +83,7 @@ pub(crate) fn connections(many: bool, users: Users) -> impl FnMut() -> [f64; 1] 
                 }
                 connections.join_all().await;
             }
-            while server.tunnels() > 1 {
+            while server.tunnel_count() > 1 {
                 tokio::time::sleep(Duration::from_millis(1)).await;
             }
         });

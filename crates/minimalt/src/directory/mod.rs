@@ -28,13 +28,17 @@
 //! ```
 
 mod names;
+mod registration;
 mod registry;
 mod resolver;
 mod service;
+mod upstream;
 
 pub(crate) use self::registry::Registry;
 pub use self::{
     names::Names,
-    resolver::{DirectoryError, Registration, Resolver},
-    service::{Directory, Lookup, Upstream},
+    registration::Registration,
+    resolver::{DirectoryError, Resolver},
+    service::Directory,
+    upstream::{Lookup, Upstream},
 };

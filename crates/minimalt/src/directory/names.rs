@@ -1,6 +1,6 @@
 //! A directory's configuration: which id each name belongs to.
 
-use std::{collections::BTreeMap, path::Path};
+use std::{collections::BTreeMap, path::Path, str::FromStr};
 
 use firstflight_record::{FileError, Id, TextError, file};
 
@@ -93,6 +93,14 @@ impl Names {
     /// Each name with its id, in order.
     pub fn iter(&self) -> impl ExactSizeIterator<Item = (&str, Id)> {
         self.0.iter().map(|(name, id)| (name.as_str(), *id))
+    }
+}
+
+impl FromStr for Names {
+    type Err = TextError;
+
+    fn from_str(text: &str) -> Result<Self, TextError> {
+        Self::parse(text)
     }
 }
 

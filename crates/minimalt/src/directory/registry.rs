@@ -31,7 +31,8 @@ pub(crate) type Waiter = (TunnelId, u32);
 #[derive(Debug, Default)]
 pub(crate) struct Registry {
     entries: HashMap<String, Entry>,
-    has_upstream: bool,
+    /// How many tasks take lookups upstream.
+    fetchers: usize,
     /// The requests that wait for each lookup upstream, started or not.
     waiting: HashMap<String, Vec<Waiter>>,
     unstarted: VecDeque<(String, Id)>,
@@ -88,8 +89,17 @@ impl Registry {
         }));
     }
 
-    pub(super) fn enable_upstream(&mut self) {
-        self.has_upstream = true;
+    pub(super) fn add_fetcher(&mut self) {
+        self.fetchers += 1;
+    }
+
+    /// Returns the names that nobody is left to look up.
+    pub(super) fn remove_fetcher(&mut self) -> VecDeque<(String, Id)> {
+        self.fetchers -= 1;
+        match self.fetchers {
+            0 => mem::take(&mut self.unstarted),
+            _ => VecDeque::new(),
+        }
     }
 
     /// The answer, or `None` if `waiter` will get it from [`Self::fetched`].
@@ -109,7 +119,7 @@ impl Registry {
             self.waiting.get(&name).map(Vec::len),
         ) {
             (Some(record), ..) => return Some(Ok(record)),
-            _ if !self.has_upstream => Refusal::NotRegistered,
+            _ if self.fetchers == 0 => Refusal::NotRegistered,
             (_, Some((refusal, until)), _) if clock.monotonic() < until => refusal,
             (.., Some(MAX_WAITERS..)) => Refusal::Busy,
             (.., None) if self.waiting.len() >= MAX_FETCHES => Refusal::Busy,

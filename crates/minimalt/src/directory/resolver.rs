@@ -1,22 +1,19 @@
-//! A directory's client: it looks names up, and keeps a server registered.
+//! A directory's client: it looks names up, and registers records.
 //!
 //! Both requests are idempotent, so one whose tunnel is lost is simply asked again on a new one.
 
 use std::{
     sync::{Arc, Mutex},
+    task::Poll,
     time::Duration,
 };
 
 use firstflight_record::Record;
 use firstflight_session::{Env, Table};
-use tokio::{
-    sync::{Semaphore, watch},
-    task::JoinSet,
-    time::timeout,
-};
+use tokio::{sync::Semaphore, time::timeout};
 
 use super::names::canonical;
-use crate::{Cause, Client, Destination, Refusal, Server, Tunnel, lock, proto::TunnelId};
+use crate::{Cause, Client, Destination, Refusal, Tunnel, lock, proto::TunnelId};
 
 /// Pays for a record with a certificate chain or a KEM key in it.
 const REPLY_ROOM: usize = 3000;
@@ -27,9 +24,6 @@ const ATTEMPTS: usize = 3;
 const CACHED_NAMES: usize = 1024;
 /// How long a name is cached, at most. A server may move before its record expires.
 const CACHE_TTL: Duration = Duration::from_secs(30);
-/// How soon a directory that has restarted hears from a server again.
-const REFRESH_INTERVAL: Duration = Duration::from_secs(10);
-const RETRY_INTERVAL: Duration = Duration::from_secs(1);
 
 /// Why a lookup or a registration failed.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
@@ -51,7 +45,23 @@ pub enum DirectoryError {
     BadRecord(String),
 }
 
-/// A tunnel to a directory, and a cache of its answers. Clones share both. The [module](super) has an example.
+/// A tunnel to a directory, and a cache of its answers. Clones share both.
+///
+/// ```
+/// # use firstflight_record::Identity;
+/// # use minimalt::{Client, Server, Settings, directory::{Directory, Names, Resolver}};
+/// # #[tokio::main(flavor = "current_thread")]
+/// # async fn main() -> Result<(), Box<dyn std::error::Error>> {
+/// # let server = Server::bind(Identity::generate(), "127.0.0.1:0".parse()?, Settings::default())?;
+/// # let names = Names::parse(&format!("kv.example {}", server.id()))?;
+/// # let directory = Directory::bind(Identity::generate(), "127.0.0.1:0".parse()?, names)?;
+/// let resolver = Resolver::new(&Client::new()?, directory.server().record());
+/// resolver.register("kv.example", &server.record()).await?;
+///
+/// assert_eq!(resolver.resolve("kv.example").await?.id(), server.id());
+/// assert!(resolver.resolve("other.example").await.is_err());
+/// # Ok(()) }
+/// ```
 #[derive(Clone, Debug)]
 pub struct Resolver(Arc<Inner>);
 
@@ -109,62 +119,6 @@ impl Resolver {
         self.ask(name, Some(record)).await.map(drop)
     }
 
-    /// Registers `server` under `name` now, and then each new record as it comes and every 10 s,
-    /// until the registration is dropped or the server closed.
-    ///
-    /// It fails if the directory refuses for good. One that is down or busy is tried until it answers.
-    pub async fn keep_registered(
-        &self,
-        name: &str,
-        server: &Server,
-    ) -> Result<Registration, DirectoryError> {
-        let record = server.record();
-        let first = self.register(name, &record).await;
-        if let Err(error @ DirectoryError::Refused { refusal, .. }) = &first
-            && *refusal != Refusal::Busy
-        {
-            return Err(error.clone());
-        }
-        let (report, status) = watch::channel(first);
-        let mut task = JoinSet::new();
-        task.spawn(
-            self.clone()
-                .refresh(name.to_owned(), server.clone(), record, report),
-        );
-        Ok(Registration {
-            status,
-            _task: task,
-        })
-    }
-
-    async fn refresh(
-        self,
-        name: String,
-        server: Server,
-        mut record: Record,
-        report: watch::Sender<Status>,
-    ) {
-        loop {
-            let pause = if report.borrow().is_ok() {
-                REFRESH_INTERVAL
-            } else {
-                RETRY_INTERVAL
-            };
-            match timeout(pause, server.next_record(&record)).await {
-                Ok(Some(next)) => record = next,
-                Ok(None) => return,
-                Err(_) => {}
-            }
-            let status = self.register(&name, &record).await;
-            if let Err(error) = &status
-                && status != *report.borrow()
-            {
-                tracing::warn!("cannot register {name}: {error}");
-            }
-            _ = report.send_replace(status);
-        }
-    }
-
     async fn ask(&self, name: &str, record: Option<&Record>) -> Result<Vec<u8>, DirectoryError> {
         let _permit = self.0.requests.acquire().await;
         let mut attempts = 1..;
@@ -203,9 +157,16 @@ impl Resolver {
             asked.map_err(|error| error.cause().cloned().unwrap_or(Cause::Shutdown))?;
         let _asked = Asked(self, tunnel, request);
         // A tunnel that is still connecting fails a moment sooner, and knows more about why.
-        let answer = line
-            .handle
-            .until(|state, _| state.endpoint.poll_answer(tunnel, request));
+        let answer =
+            line.handle.until(
+                |state, _| match state.endpoint.poll_answer(tunnel, request) {
+                    // Another request has given up on the tunnel.
+                    Poll::Ready(Err(Cause::Shutdown)) if !state.closing => {
+                        Poll::Ready(Err(Cause::NoAnswer))
+                    }
+                    answer => answer,
+                },
+            );
         timeout(self.0.patience + Duration::from_millis(10), answer)
             .await
             .unwrap_or_else(|_| {
@@ -227,22 +188,5 @@ impl Drop for Asked<'_> {
             .line
             .handle
             .update(|state, _| state.endpoint.forget_request(*tunnel, *request));
-    }
-}
-
-type Status = Result<(), DirectoryError>;
-
-/// Keeps a server registered, and open, until it is dropped.
-#[derive(Debug)]
-#[must_use = "dropping it stops the server from registering its new records"]
-pub struct Registration {
-    status: watch::Receiver<Status>,
-    _task: JoinSet<()>,
-}
-
-impl Registration {
-    /// How the latest attempt went.
-    pub fn status(&self) -> Result<(), DirectoryError> {
-        self.status.borrow().clone()
     }
 }

@@ -1,35 +1,36 @@
-//! Runs a directory: a server with a registry and no services.
+//! Runs a directory: a server with a registry.
 
-use std::{net::SocketAddr, pin::Pin, sync::Arc, task::Poll, time::Duration};
+use std::{net::SocketAddr, sync::Arc, time::Duration};
 
-use firstflight_record::{Credential, Id, Record};
-use quinn::AsyncUdpSocket;
+use firstflight_record::{Credential, Id};
 use tokio::{task::JoinSet, time::timeout};
 
-use super::Names;
-use crate::{
-    BoxError, Server, Settings, SetupError,
-    driver::{Shared, State},
+use super::{
+    Names, Upstream,
+    upstream::{Fetcher, fetch},
 };
+use crate::{Server, Settings, SetupError, driver::Shared};
 
 const CLOSE_TIMEOUT: Duration = Duration::from_secs(2);
-const UPSTREAM_TIMEOUT: Duration = Duration::from_secs(5);
 
-/// The records that an [`Upstream`] finds.
-pub type Lookup = Pin<Box<dyn Future<Output = Result<Vec<Record>, BoxError>> + Send>>;
-
-/// Where a directory looks for a name in its configuration that has no record, such as DNS.
+/// A directory and name service. It serves for as long as its server is open.
 ///
-/// It need not be trusted: a record counts only if the name's id signed it.
-pub trait Upstream: Send + Sync + 'static {
-    /// The records published for `name`, which is bound to `id`. There may be none. It has 5 s.
-    fn look_up(&self, name: &str, id: Id) -> Lookup;
-}
-
-/// A directory and name service. It serves from the start until it is closed or dropped.
+/// It keeps no files. After a restart, servers register again by themselves.
 ///
-/// It keeps no files. After a restart, servers register again by themselves. The [module](super) has
-/// an example.
+/// ```
+/// use firstflight_record::Identity;
+/// use minimalt::{Server, directory::{Directory, Names}};
+///
+/// # #[tokio::main(flavor = "current_thread")]
+/// # async fn main() -> Result<(), Box<dyn std::error::Error>> {
+/// let settings = Directory::settings().with_max_tunnels(100);
+/// let server = Server::bind(Identity::generate(), "127.0.0.1:0".parse()?, settings)?;
+/// let directory = Directory::new(server, Names::default());
+///
+/// directory.set_names(format!("kv.example {}", Identity::generate().id()).parse()?);
+/// directory.shutdown().await;
+/// # Ok(()) }
+/// ```
 #[derive(Debug)]
 pub struct Directory {
     server: Server,
@@ -44,27 +45,14 @@ impl Directory {
         address: SocketAddr,
         names: Names,
     ) -> Result<Self, SetupError> {
-        Ok(Self::on(
+        Ok(Self::new(
             Server::bind(credential, address, Self::settings())?,
             names,
         ))
     }
 
-    /// A directory on any socket, such as an emulated one.
-    pub fn with_socket(
-        credential: impl Into<Credential>,
-        socket: Arc<dyn AsyncUdpSocket>,
-        names: Names,
-        settings: Settings,
-    ) -> Result<Self, SetupError> {
-        Ok(Self::on(
-            Server::with_socket(credential, socket, settings)?,
-            names,
-        ))
-    }
-
-    /// A directory on a server that the caller has set up.
-    pub fn on(server: Server, names: Names) -> Self {
+    /// A directory on a server that the caller has set up, such as with other settings or another socket.
+    pub fn new(server: Server, names: Names) -> Self {
         let directory = Self {
             server,
             fetcher: JoinSet::new(),
@@ -81,13 +69,13 @@ impl Directory {
             .with_tunnel_buffer(16 << 10)
     }
 
-    /// Looks in `upstream` for the names that nobody has registered, and caches what it finds.
+    /// Looks in `upstream` for the names that nobody has registered, and caches what it finds. It
+    /// stops when this value is dropped.
     #[must_use]
     pub fn with_upstream(mut self, upstream: impl Upstream) -> Self {
-        let shared = Arc::<Shared>::clone(&self.server.handle);
-        shared.update(|state, _| state.endpoint.registry().enable_upstream());
+        let fetcher = Fetcher::new(Arc::<Shared>::clone(&self.server.handle));
         self.fetcher = JoinSet::new();
-        self.fetcher.spawn(fetch(shared, Arc::new(upstream)));
+        self.fetcher.spawn(fetch(fetcher, Arc::new(upstream)));
         self
     }
 
@@ -113,68 +101,13 @@ impl Directory {
         &self.server
     }
 
-    /// Serves until `shutdown` completes, and then closes.
-    pub async fn run_until(self, shutdown: impl Future) {
-        shutdown.await;
-        self.close().await;
-    }
-
     /// Closes every tunnel, and frees the socket. It waits no more than 2 s for silent clients.
-    pub async fn close(self) {
-        if timeout(CLOSE_TIMEOUT, self.server.close()).await.is_err() {
+    pub async fn shutdown(self) {
+        if timeout(CLOSE_TIMEOUT, self.server.shutdown())
+            .await
+            .is_err()
+        {
             self.server.abort().await;
         }
-    }
-}
-
-async fn fetch(shared: Arc<Shared>, upstream: Arc<dyn Upstream>) {
-    let mut lookups = JoinSet::new();
-    let next = |state: &mut State, _| {
-        state
-            .endpoint
-            .registry()
-            .poll_fetch()
-            .map_or(Poll::Pending, Poll::Ready)
-    };
-    loop {
-        let (name, id) = shared.until(next).await;
-        while lookups.try_join_next().is_some() {}
-        let mut pending = Pending {
-            shared: shared.clone(),
-            name,
-            records: None,
-        };
-        let upstream = upstream.clone();
-        lookups.spawn(async move {
-            let found = timeout(UPSTREAM_TIMEOUT, upstream.look_up(&pending.name, id)).await;
-            let found = found.unwrap_or_else(|elapsed| Err(elapsed.into()));
-            pending.records = found
-                .inspect_err(|error| tracing::warn!("cannot look up {}: {error}", pending.name))
-                .ok();
-            drop(pending);
-        });
-    }
-}
-
-/// Answers the requests that wait for a lookup when it is dropped, so even after a panic.
-struct Pending {
-    shared: Arc<Shared>,
-    name: String,
-    records: Option<Vec<Record>>,
-}
-
-impl Drop for Pending {
-    fn drop(&mut self) {
-        self.shared.update(|state, _| {
-            let clock = state.endpoint.settings().env.clock.clone();
-            let (waiters, answer) =
-                state
-                    .endpoint
-                    .registry()
-                    .fetched(&*clock, &self.name, self.records.take());
-            waiters
-                .into_iter()
-                .for_each(|(tunnel, request)| state.endpoint.answer(tunnel, request, &answer));
-        });
     }
 }

@@ -1,23 +1,25 @@
 //! Runs an [`Endpoint`] on tokio.
 //!
-//! One task moves packets, and jobs run on tokio's blocking threads. Handles reach the endpoint
-//! through a lock, which is never held across a system call. Once the last handle is gone, the task
-//! closes the tunnels and ends.
+//! One task moves packets. Handles reach the endpoint through a lock, which is never held while a
+//! socket is used or a job runs. Once the last handle is gone, the task closes the tunnels and ends.
 
 mod client;
 mod connection;
+mod io;
+mod jobs;
+mod listener;
 mod packet_loop;
+mod pool;
 mod serve;
 mod server;
 mod socket;
+mod tunnel;
 
 use std::{
-    collections::{HashMap, VecDeque},
-    num::NonZero,
+    collections::HashMap,
     ops::Deref,
-    sync::{Arc, LazyLock, Mutex},
+    sync::{Arc, Mutex},
     task::{Poll, Waker},
-    thread,
     time::Instant,
 };
 
@@ -25,20 +27,17 @@ use quinn::AsyncUdpSocket;
 use tokio::{runtime, sync::Notify};
 
 pub use self::{
-    client::{Client, Tunnel},
+    client::Client,
     connection::{Connection, Receiver, Sender},
+    listener::Listener,
     serve::{BoxError, Request},
-    server::{Listener, Server},
+    server::Server,
+    tunnel::Tunnel,
 };
 use crate::{
-    Cause, lock,
-    proto::{ConnectionId, Endpoint, Event, Job},
+    Cause, SetupError, lock,
+    proto::{ConnectionId, Endpoint, Event},
 };
-
-/// The jobs that a worker takes at a time. Another worker starts when more than that wait for each.
-const JOB_BATCH: usize = 8;
-static CORES: LazyLock<usize> =
-    LazyLock::new(|| thread::available_parallelism().map_or(1, NonZero::get));
 
 #[derive(Debug)]
 pub(crate) struct Shared {
@@ -46,7 +45,7 @@ pub(crate) struct Shared {
     /// For everything rarer than a connection's data: tunnels, records, the directory, the end.
     changed: Notify,
     runtime: runtime::Handle,
-    max_message_len: usize,
+    max_message_size: usize,
 }
 
 #[derive(Debug)]
@@ -57,10 +56,15 @@ pub(crate) struct State {
     listeners: HashMap<Arc<str>, Waker>,
     /// Set while the packet loop waits.
     packet_loop: Option<Waker>,
-    jobs: VecDeque<Job>,
-    workers: usize,
+    /// Whether a task has been woken since the packet loop last looked.
+    has_woken: bool,
+    jobs: jobs::Queue,
     /// The socket that the packet loop must switch to before it sends again.
     next_socket: Option<Arc<dyn AsyncUdpSocket>>,
+    /// How many connections have been accepted and not dropped.
+    accepted: usize,
+    /// Set once a server waits for those, and accepts no more.
+    draining: bool,
     pub(crate) closing: bool,
     /// Set once the packet loop has let go of its socket.
     stopped: bool,
@@ -94,22 +98,15 @@ impl Shared {
                 Event::Tunnel(_) | Event::Record => changed = true,
             }
         }
-        if state.closing {
+        changed |= state.draining && state.accepted == 0;
+        if state.closing || state.draining {
             wakers.extend(state.listeners.drain().map(|(_, waker)| waker));
         }
+        state.has_woken |= !wakers.is_empty();
         if state.closing || state.next_socket.is_some() || state.endpoint.may_transmit() {
             wakers.extend(state.packet_loop.take());
         }
-        state
-            .jobs
-            .extend(std::iter::from_fn(|| state.endpoint.poll_job()));
-        let hires = state
-            .jobs
-            .len()
-            .div_ceil(JOB_BATCH)
-            .min(*CORES)
-            .saturating_sub(state.workers);
-        state.workers += hires;
+        let hires = state.jobs.take_on(&mut state.endpoint);
         drop(guard);
 
         wakers.into_iter().for_each(Waker::wake);
@@ -121,25 +118,6 @@ impl Shared {
             self.runtime.spawn_blocking(move || shared.work());
         }
         result
-    }
-
-    fn work(self: Arc<Self>) {
-        let mut done = Vec::with_capacity(JOB_BATCH);
-        loop {
-            let jobs: Vec<Job> = self.update(|state, now| {
-                done.drain(..)
-                    .for_each(|done| state.endpoint.finish_job(now, done));
-                state.workers -= usize::from(state.jobs.is_empty());
-                state
-                    .jobs
-                    .drain(..state.jobs.len().min(JOB_BATCH))
-                    .collect()
-            });
-            if jobs.is_empty() {
-                return;
-            }
-            done.extend(jobs.into_iter().map(Job::run));
-        }
     }
 
     /// Waits until `check` is ready. It is asked again whenever a tunnel or a record changes.
@@ -156,6 +134,15 @@ impl Shared {
         }
     }
 
+    /// Waits until `check` holds.
+    async fn until_true(&self, check: impl Fn(&State) -> bool) {
+        let ready = |state: &mut State, _| match check(state) {
+            true => Poll::Ready(()),
+            false => Poll::Pending,
+        };
+        self.until(ready).await;
+    }
+
     async fn abort(self: &Arc<Self>) {
         self.update(|state, now| {
             state.close();
@@ -167,14 +154,7 @@ impl Shared {
     async fn close(self: &Arc<Self>) {
         self.update(|state, _| state.close());
         self.changed.notify_waiters();
-        self.until(|state, _| {
-            if state.stopped {
-                Poll::Ready(())
-            } else {
-                Poll::Pending
-            }
-        })
-        .await;
+        self.until_true(|state| state.stopped).await;
     }
 }
 
@@ -183,23 +163,25 @@ impl Shared {
 pub(crate) struct Handle(Arc<Shared>);
 
 impl Handle {
-    fn spawn(endpoint: Endpoint, socket: Arc<dyn AsyncUdpSocket>) -> std::io::Result<Arc<Self>> {
+    fn spawn(endpoint: Endpoint, socket: Arc<dyn AsyncUdpSocket>) -> Result<Arc<Self>, SetupError> {
         let shared = Arc::new(Shared {
-            max_message_len: endpoint.settings().max_message_len,
+            max_message_size: endpoint.settings().max_message_size,
             state: Mutex::new(State {
                 endpoint,
                 readers: HashMap::new(),
                 writers: HashMap::new(),
                 listeners: HashMap::new(),
                 packet_loop: None,
-                jobs: VecDeque::new(),
-                workers: 0,
+                has_woken: false,
+                jobs: jobs::Queue::default(),
                 next_socket: None,
+                accepted: 0,
+                draining: false,
                 closing: false,
                 stopped: false,
             }),
             changed: Notify::new(),
-            runtime: socket::runtime()?,
+            runtime: socket::runtime().map_err(SetupError::Socket)?,
         });
         shared
             .runtime

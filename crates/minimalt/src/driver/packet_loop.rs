@@ -1,35 +1,26 @@
 //! The task that moves datagrams between a socket and an endpoint, in batches.
 //!
 //! It takes turns between receiving and sending, and yields to other tasks after a bounded amount of each.
+//! The tasks that a packet wakes run before the next send, so that their answer carries its acknowledgment.
 
 use std::{
-    io::{
-        ErrorKind::{ConnectionRefused, ConnectionReset, WouldBlock},
-        IoSliceMut,
-    },
-    pin::Pin,
+    io::ErrorKind::{ConnectionRefused, ConnectionReset, WouldBlock},
+    pin::{Pin, pin},
     sync::Arc,
     task::{Context, Poll},
     time::{Duration, Instant},
 };
 
-use quinn::{
-    AsyncUdpSocket, UdpPoller,
-    udp::{self, BATCH_SIZE, RecvMeta},
-};
+use quinn::AsyncUdpSocket;
 use tokio::time::Sleep;
 
-use super::{Shared, socket};
-use crate::{
-    Cause,
-    proto::{Route, Transmit},
-    transport::MAX_MTU,
-    tunnel::earliest,
-};
+use super::{Shared, io::Io};
+use crate::{Cause, proto::Transmit, tunnel::earliest};
 
 /// The calls to the socket in one turn.
 const RECEIVES: usize = 4;
 const SENDS: usize = 64;
+/// How long a socket that fails or is full is left alone.
 const RETRY_INTERVAL: Duration = Duration::from_millis(100);
 
 pub(super) struct PacketLoop {
@@ -39,29 +30,13 @@ pub(super) struct PacketLoop {
     outgoing: Vec<u8>,
     /// Set while `outgoing` waits for the socket.
     unsent: Option<Transmit>,
+    /// When to stop waiting for room in the socket, since no tunnel ends while a packet waits.
+    drop_at: Option<Instant>,
     /// When to receive again after an error, since the socket will not say.
     retry_at: Option<Instant>,
+    is_paused: bool,
     timer: Pin<Box<Sleep>>,
     _stop: Stop,
-}
-
-struct Io {
-    socket: Arc<dyn AsyncUdpSocket>,
-    writable: Pin<Box<dyn UdpPoller>>,
-    is_ipv6: bool,
-    incoming: Box<[u8]>,
-}
-
-impl Io {
-    fn new(socket: Arc<dyn AsyncUdpSocket>) -> Self {
-        let batch_len = (socket.max_receive_segments() * MAX_MTU).clamp(MAX_MTU + 1, 1 << 16);
-        Self {
-            writable: socket.clone().create_io_poller(),
-            is_ipv6: socket.local_addr().is_ok_and(|address| address.is_ipv6()),
-            incoming: vec![0; BATCH_SIZE * batch_len].into(),
-            socket,
-        }
-    }
 }
 
 /// Fails whatever still waits when the loop ends, as it does when its runtime shuts down.
@@ -85,7 +60,9 @@ impl PacketLoop {
             io: Io::new(socket),
             outgoing: Vec::new(),
             unsent: None,
+            drop_at: None,
             retry_at: None,
+            is_paused: false,
             timer: Box::pin(tokio::time::sleep_until(tokio::time::Instant::now())),
             _stop: Stop(shared.clone()),
             shared,
@@ -94,17 +71,10 @@ impl PacketLoop {
 
     /// Returns whether there may be more to receive.
     fn receive(&mut self, cx: &mut Context<'_>) -> bool {
-        let mut chunks = self
-            .io
-            .incoming
-            .chunks_mut(self.io.incoming.len() / BATCH_SIZE);
-        let mut buffers: [_; BATCH_SIZE] =
-            std::array::from_fn(|_| IoSliceMut::new(chunks.next().unwrap_or_default()));
-        let mut metas = [RecvMeta::default(); BATCH_SIZE];
         for _ in 0..RECEIVES {
-            let count = match self.io.socket.poll_recv(cx, &mut buffers, &mut metas) {
+            let datagrams = match self.io.poll_recv(cx) {
                 Poll::Pending => return false,
-                Poll::Ready(Ok(count)) => count,
+                Poll::Ready(Ok(datagrams)) => datagrams,
                 // Anyone can cause these, with a forged ICMP message.
                 Poll::Ready(Err(error))
                     if matches!(error.kind(), ConnectionReset | ConnectionRefused) =>
@@ -117,20 +87,31 @@ impl PacketLoop {
                     return false;
                 }
             };
-            self.shared.update(|state, now| {
+            let lone = self.shared.update(|state, now| {
                 state.packet_loop = None;
-                for (meta, buffer) in metas.iter().zip(&mut buffers).take(count) {
-                    let from = Route {
-                        remote: socket::unmapped(meta.addr),
-                        local: meta.dst_ip,
-                    };
-                    for datagram in buffer[..meta.len].chunks_mut(meta.stride.max(1)) {
-                        state.endpoint.receive(now, from, datagram);
-                    }
+                for (from, datagram) in datagrams {
+                    state.endpoint.receive(now, from, datagram);
                 }
+                state.jobs.take_lone(&mut state.endpoint)
             });
+            if let Some(job) = lone {
+                let done = job.run();
+                self.shared
+                    .update(|state, now| state.endpoint.finish_job(now, done));
+                break;
+            }
         }
         true
+    }
+
+    /// Lets the tasks that have just been woken run first. Returns whether it must wait for that.
+    fn pause(&self, cx: &mut Context<'_>) -> bool {
+        let mut state = crate::lock(&self.shared.state);
+        let pauses = std::mem::take(&mut state.has_woken) && state.endpoint.may_transmit();
+        state.packet_loop.take_if(|_| pauses);
+        drop(state);
+        // One poll is enough to have this task woken when the others have had their turn.
+        pauses && pin!(tokio::task::yield_now()).poll(cx).is_pending()
     }
 
     /// Returns whether there may be more to send.
@@ -145,41 +126,33 @@ impl PacketLoop {
                     .map(|socket| std::mem::replace(io, Io::new(socket)));
                 // A packet that was made for the old address must never leave from the new one.
                 if retired.is_some() || unsent.is_none() {
-                    *unsent = state.endpoint.poll_transmit(
-                        now,
-                        io.socket.max_transmit_segments(),
-                        outgoing,
-                    );
+                    *unsent = state
+                        .endpoint
+                        .poll_transmit(now, io.max_segments(), outgoing);
                 }
                 retired
             });
             if retired.is_some() {
                 cx.waker().wake_by_ref();
             }
-            let Some(Transmit { route, segment_len }) = *unsent else {
+            let Some(transmit) = *unsent else {
                 return false;
             };
-            let transmit = udp::Transmit {
-                destination: if io.is_ipv6 {
-                    socket::mapped(route.remote)
-                } else {
-                    route.remote
-                },
-                ecn: None,
-                contents: outgoing,
-                segment_size: (segment_len < outgoing.len()).then_some(segment_len),
-                src_ip: route.local,
-            };
-            match io.socket.try_send(&transmit) {
+            match io.try_send(transmit, outgoing) {
                 Err(error) if error.kind() == WouldBlock => {
-                    if io.writable.as_mut().poll_writable(cx).is_pending() {
+                    let now = super::now();
+                    if *self.drop_at.get_or_insert(now + RETRY_INTERVAL) <= now {
+                        *unsent = None;
+                    }
+                    if io.poll_writable(cx).is_pending() && unsent.is_some() {
                         return false;
                     }
                 }
                 sent => {
+                    self.drop_at = None;
                     // To the tunnel, a packet that cannot be sent is one more lost packet.
                     _ = sent.inspect_err(|error| {
-                        tracing::debug!("cannot send to {}: {error}", route.remote)
+                        tracing::debug!("cannot send to {}: {error}", transmit.route.remote)
                     });
                     *unsent = None;
                 }
@@ -194,7 +167,18 @@ impl Future for PacketLoop {
 
     fn poll(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<()> {
         let this = &mut *self;
-        let mut again = this.receive(cx);
+        // The turn after a pause only sends. It may have used up a wake-up from the socket.
+        let mut again = match std::mem::take(&mut this.is_paused) {
+            true => true,
+            false => {
+                let more = this.receive(cx);
+                if this.pause(cx) {
+                    this.is_paused = true;
+                    return Poll::Pending;
+                }
+                more
+            }
+        };
         if this.timer.is_elapsed() {
             this.shared.update(|state, now| {
                 state.packet_loop = None;
@@ -204,14 +188,18 @@ impl Future for PacketLoop {
         again |= this.send(cx);
 
         let mut state = crate::lock(&this.shared.state);
-        if state.closing && state.endpoint.tunnels() == 0 && this.unsent.is_none() {
+        if state.closing && state.endpoint.tunnel_count() == 0 && this.unsent.is_none() {
             return Poll::Ready(());
         }
         again |=
             state.next_socket.is_some() || (this.unsent.is_none() && state.endpoint.may_transmit());
         state.packet_loop = (!again).then(|| cx.waker().clone());
-        let deadline = earliest([state.endpoint.poll_timeout(), this.retry_at.take()])
-            .map(tokio::time::Instant::from_std);
+        let deadline = earliest([
+            state.endpoint.poll_timeout(),
+            this.retry_at.take(),
+            this.unsent.and(this.drop_at),
+        ])
+        .map(tokio::time::Instant::from_std);
         drop(state);
 
         if let Some(deadline) = deadline {

@@ -1,14 +1,30 @@
-//! A server, and the listeners of its services.
+//! A server: one socket, its record and its services.
 
-use std::{future::poll_fn, io, net::SocketAddr, sync::Arc, task::Poll};
+use std::{net::SocketAddr, sync::Arc, task::Poll};
 
 use firstflight_record::{Credential, Id, Record};
 use quinn::AsyncUdpSocket;
+use tokio::time::timeout;
 
-use super::{Connection, Handle, State, socket};
-use crate::{Policy, Settings, SetupError, proto::Endpoint, tunnel::MAX_NAME_LEN};
+use super::{Handle, Listener, State, socket};
+use crate::{Policy, Settings, SetupError, proto::Endpoint};
 
-/// Accepts tunnels on one socket. Clones share it. The [crate](crate) has an example.
+/// Accepts tunnels on one socket. Clones share it.
+///
+/// ```
+/// # use firstflight_record::Identity;
+/// # use minimalt::{Client, Policy, Server, Settings};
+/// # #[tokio::main(flavor = "current_thread")]
+/// # async fn main() -> Result<(), Box<dyn std::error::Error>> {
+/// let server = Server::bind(Identity::generate(), "127.0.0.1:0".parse()?, Settings::default())?;
+/// let listener = server.listen("length", Policy::anonymous())?;
+/// tokio::spawn(listener.serve(|request| async move { Ok(request.body.len().to_string()) }));
+///
+/// let tunnel = Client::new()?.tunnel(server.record());
+/// assert_eq!(tunnel.call("length", "four").await?, "4");
+/// server.shutdown().await;
+/// # Ok(()) }
+/// ```
 #[derive(Clone, Debug)]
 pub struct Server {
     pub(crate) handle: Arc<Handle>,
@@ -22,7 +38,11 @@ impl Server {
         address: SocketAddr,
         settings: Settings,
     ) -> Result<Self, SetupError> {
-        Self::with_socket(credential, socket::bind(address)?, settings)
+        Self::with_socket(
+            credential,
+            socket::bind(address).map_err(SetupError::Socket)?,
+            settings,
+        )
     }
 
     /// A server on any socket, such as an emulated one.
@@ -31,7 +51,7 @@ impl Server {
         socket: Arc<dyn AsyncUdpSocket>,
         mut settings: Settings,
     ) -> Result<Self, SetupError> {
-        let address = socket.local_addr()?;
+        let address = socket.local_addr().map_err(SetupError::Socket)?;
         if settings.advertised.is_empty() && !address.ip().is_unspecified() {
             settings.advertised.push(address);
         }
@@ -57,7 +77,7 @@ impl Server {
         self.handle.update(|state, _| record(state).clone())
     }
 
-    /// Waits until the record is another than `known`. Gives `None` once the server is closed.
+    /// Waits until the record is another than `known`. Gives `None` once the server has shut down.
     pub async fn next_record(&self, known: &Record) -> Option<Record> {
         let replaced = |state: &mut State, _| match record(state) {
             _ if state.closing => Poll::Ready(None),
@@ -70,41 +90,40 @@ impl Server {
     /// Offers a service to the users that `policy` admits, until the listener is dropped.
     ///
     /// It fails if the name is in use, or longer than 255 bytes.
-    pub fn listen(&self, service: &str, policy: Policy) -> io::Result<Listener> {
-        if service.len() > MAX_NAME_LEN {
-            return Err(io::Error::new(
-                io::ErrorKind::InvalidInput,
-                "a service's name has at most 255 bytes",
-            ));
-        }
-        match self
-            .handle
-            .update(|state, _| state.endpoint.listen(service, policy))
-        {
-            true => Ok(Listener {
-                handle: self.handle.clone(),
-                service: service.into(),
-            }),
-            false => Err(io::Error::new(
-                io::ErrorKind::AddrInUse,
-                format!("the service {service:?} has a listener"),
-            )),
-        }
+    pub fn listen(&self, service: &str, policy: Policy) -> Result<Listener, SetupError> {
+        self.handle
+            .update(|state, _| state.endpoint.listen(service, policy))?;
+        Ok(Listener {
+            handle: self.handle.clone(),
+            service: service.into(),
+        })
     }
 
     /// How many tunnels are open.
-    pub fn tunnels(&self) -> usize {
-        self.handle.update(|state, _| state.endpoint.tunnels())
+    pub fn tunnel_count(&self) -> usize {
+        self.handle.update(|state, _| state.endpoint.tunnel_count())
     }
 
-    /// Delivers what has been sent, closes every tunnel, and frees the socket. Dropping the last
-    /// handle, listener and connection does the same in the background.
-    pub async fn close(&self) {
+    /// Stops gracefully, and frees the socket.
+    ///
+    /// New connections are told that they were not delivered. Calls in progress get the settings'
+    /// timeout to finish, and accepted connections to be dropped. What has been sent then gets the same
+    /// time to arrive. Dropping the last handle, listener and connection closes in the background.
+    pub async fn shutdown(&self) {
+        let patience = self.handle.update(|state, _| {
+            state.draining = true;
+            state.endpoint.stop_accepting();
+            state.endpoint.settings().timeout
+        });
+        let drained = self
+            .handle
+            .until_true(|state| state.accepted == 0 || state.closing);
+        _ = timeout(patience, drained).await;
         self.handle.close().await;
     }
 
-    /// Ends every tunnel at once, tells no peer, and frees the socket. [`close`](Self::close) waits
-    /// for a silent peer until the settings' timeout, and this cuts that short.
+    /// Ends every tunnel at once, tells no peer, and frees the socket. It also cuts a
+    /// [`shutdown`](Self::shutdown) short.
     pub async fn abort(&self) {
         self.handle.abort().await;
     }
@@ -115,41 +134,4 @@ fn record(state: &State) -> &Record {
         .endpoint
         .record()
         .expect("a server's endpoint has a record")
-}
-
-/// The connections to one service.
-#[derive(Debug)]
-pub struct Listener {
-    pub(super) handle: Arc<Handle>,
-    service: Arc<str>,
-}
-
-impl Listener {
-    /// The next connection from an admitted user, or `None` once the server is closed.
-    pub async fn accept(&mut self) -> Option<Connection> {
-        let accepted = poll_fn(|cx| {
-            self.handle
-                .update(|state, _| match state.endpoint.accept(&self.service) {
-                    Some(id) => Poll::Ready(Some((id, state.endpoint.user(id)))),
-                    None if state.closing => Poll::Ready(None),
-                    None => {
-                        state
-                            .listeners
-                            .insert(self.service.clone(), cx.waker().clone());
-                        Poll::Pending
-                    }
-                })
-        });
-        let (id, user) = accepted.await?;
-        Some(Connection::incoming(self.handle.clone(), id, user))
-    }
-}
-
-impl Drop for Listener {
-    fn drop(&mut self) {
-        self.handle.update(|state, _| {
-            state.listeners.remove(&self.service);
-            state.endpoint.unlisten(&self.service);
-        });
-    }
 }

@@ -1,8 +1,8 @@
-//! Opens UDP sockets, and hides from the endpoint whether an IPv4 peer is behind an IPv6 socket.
+//! Opens UDP sockets.
 
 use std::{
     io,
-    net::{IpAddr, SocketAddr},
+    net::{Ipv4Addr, Ipv6Addr, SocketAddr},
     sync::Arc,
 };
 
@@ -34,18 +34,7 @@ pub(super) fn bind(address: SocketAddr) -> io::Result<Arc<dyn AsyncUdpSocket>> {
     TokioRuntime.wrap_udp_socket(socket.into())
 }
 
-/// An address as the endpoint sees it.
-pub(super) fn unmapped(mut address: SocketAddr) -> SocketAddr {
-    if let ip @ IpAddr::V4(_) = address.ip().to_canonical() {
-        address.set_ip(ip);
-    }
-    address
-}
-
-/// An address as an IPv6 socket needs it.
-pub(super) fn mapped(address: SocketAddr) -> SocketAddr {
-    match address {
-        SocketAddr::V4(v4) => (v4.ip().to_ipv6_mapped(), v4.port()).into(),
-        SocketAddr::V6(_) => address,
-    }
+/// A socket on any free port, for IPv6 too if the system has it.
+pub(super) fn bind_any() -> io::Result<Arc<dyn AsyncUdpSocket>> {
+    bind((Ipv6Addr::UNSPECIFIED, 0).into()).or_else(|_| bind((Ipv4Addr::UNSPECIFIED, 0).into()))
 }

@@ -1,27 +1,10 @@
 //! A server's long-term key, and the users that it has checked with it.
 
-use firstflight_record::{Credential, Id, RecordError};
+use firstflight_record::{Credential, Id};
 use firstflight_session::Secret;
 
 use super::{Authenticator, KeyPair, ServerId, UserKey, UserKeys};
-
-/// Why a server cannot be set up.
-#[derive(Debug, thiserror::Error)]
-#[non_exhaustive]
-pub enum SetupError {
-    /// The credential's signer keeps its key to itself.
-    #[error(
-        "MinimaLT needs the signing key for X25519, and this signer only signs: \
-         delegate to a node key that is in memory"
-    )]
-    SignOnly,
-    /// The server's record cannot be signed.
-    #[error("cannot sign the server's record: {0}")]
-    Record(#[from] RecordError),
-    /// The socket cannot be used.
-    #[error("cannot use the socket: {0}")]
-    Socket(#[from] std::io::Error),
-}
+use crate::SetupError;
 
 #[derive(Debug)]
 pub(crate) struct Host {

@@ -15,13 +15,14 @@ use firstflight_session::{
     x25519::{LowOrder, PublicKey, SecretKey},
 };
 
+pub use self::policy::Policy;
 pub(crate) use self::{
     authenticator::{Authenticator, UserKey, UserKeys},
     host::Host,
     keyring::{KeyLimits, Keyring},
     section::Section,
 };
-pub use self::{host::SetupError, policy::Policy};
+pub use crate::error::SetupError;
 
 /// What carries the exchange.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

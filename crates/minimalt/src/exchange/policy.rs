@@ -43,7 +43,7 @@ impl Policy {
     }
 
     /// Admits the holder of any key that `is_known` approves. It runs in the packet loop, for each
-    /// connection, so it must not block.
+    /// connection, so it must not block, panic or call into the server.
     pub fn known_by(is_known: impl Fn(&Id) -> bool + Send + Sync + 'static) -> Self {
         Self(Rule::Known(Arc::new(is_known)))
     }

@@ -6,11 +6,10 @@ use std::{task::Poll, time::Instant};
 
 use firstflight_record::{Id, Identity, Record};
 
-use super::{CloseReason, ConnectionId, Endpoint, Piece, Stats, TunnelId, table::Tunnel};
+use super::{CloseReason, ConnectionId, Endpoint, Event, Piece, Stats, TunnelId, table::Tunnel};
 use crate::{
-    Cause, Destination, Error, Policy, Refusal, Settings,
-    directory::Registry,
-    tunnel::{Answer, Channel, ClientTunnel, Connections, Control, Cx},
+    Cause, Destination, Error, Policy, Refusal, Settings, SetupError,
+    tunnel::{Channel, ClientTunnel, Connections, Control, Cx},
 };
 
 const GONE: Error = Error::OutcomeUnknown(Cause::Shutdown);
@@ -34,7 +33,7 @@ impl Endpoint {
         })
     }
 
-    fn with_client<T>(
+    pub(super) fn with_client<T>(
         &mut self,
         now: Instant,
         id: TunnelId,
@@ -85,6 +84,7 @@ impl Endpoint {
     pub fn close_tunnel(&mut self, id: TunnelId) {
         if let Some(entry) = self.table.touch(id) {
             entry.held = false;
+            self.shared.events.push_back(Event::Tunnel(id));
             entry.tunnel.parts().0.close();
         }
     }
@@ -103,7 +103,7 @@ impl Endpoint {
     }
 
     /// How many tunnels have not ended.
-    pub fn tunnels(&self) -> usize {
+    pub fn tunnel_count(&self) -> usize {
         self.live
     }
 
@@ -145,29 +145,42 @@ impl Endpoint {
 
 /// Connections.
 impl Endpoint {
-    /// On a server: offers a service. Returns `false` if the name is taken or this is no server.
-    pub fn listen(&mut self, service: &str, policy: Policy) -> bool {
-        self.responder
-            .as_mut()
-            .is_some_and(|responder| responder.services.add(service, policy))
+    /// Offers a service. It fails if the name is in use or over 255 bytes, or this is no server.
+    pub fn listen(&mut self, service: &str, policy: Policy) -> Result<(), SetupError> {
+        match &mut self.responder {
+            Some(responder) => responder.services.add(service, policy),
+            None => Err(SetupError::Invalid("only a server has services".into())),
+        }
     }
 
     /// Stops offering a service, and refuses the connections that wait for it.
     pub fn unlisten(&mut self, service: &str) {
-        let waiting = self
-            .responder
-            .as_mut()
-            .map(|responder| responder.services.remove(service));
-        for id in waiting.into_iter().flatten() {
-            let (connection, refusal) = (id.number, Refusal::UnknownService);
-            self.release(
-                id,
-                Control::Refuse {
-                    connection,
-                    refusal,
-                },
-            );
+        if let Some(responder) = &mut self.responder {
+            for id in responder.services.remove(service) {
+                self.refuse(id, Refusal::UnknownService);
+            }
         }
+    }
+
+    /// Refuses every connection that has not been accepted yet, from now on.
+    pub fn stop_accepting(&mut self) {
+        if let Some(responder) = &mut self.responder {
+            for id in responder.services.stop() {
+                self.refuse(id, Refusal::ShuttingDown);
+            }
+        }
+    }
+
+    /// Gives up a connection of which nothing has reached its service.
+    pub(crate) fn refuse(&mut self, id: ConnectionId, refusal: Refusal) {
+        let connection = id.number;
+        self.release(
+            id,
+            Control::Refuse {
+                connection,
+                refusal,
+            },
+        );
     }
 
     /// The next connection to a service. Its id is held until [`close`](Self::close).
@@ -259,7 +272,7 @@ impl Endpoint {
     }
 
     /// Closes a connection after what has been written to it, and gives up its id.
-    pub fn close(&mut self, id: ConnectionId, reason: CloseReason) {
+    pub fn close(&mut self, id: ConnectionId, reason: CloseReason<'_>) {
         let connection = id.number;
         self.release(id, Control::Close { connection, reason });
     }
@@ -268,63 +281,6 @@ impl Endpoint {
         if let Some(entry) = self.table.touch(id.tunnel) {
             let (channel, connections) = entry.tunnel.parts();
             connections.release(channel, id.number, farewell);
-        }
-    }
-}
-
-/// The directory's RPCs.
-impl Endpoint {
-    /// Asks for the record of `name`, or registers `record` under it.
-    pub(crate) fn request(
-        &mut self,
-        now: Instant,
-        id: TunnelId,
-        name: &str,
-        record: Option<&Record>,
-    ) -> Result<u32, Error> {
-        self.with_client(now, id, |tunnel, _| tunnel.request(name, record))
-    }
-
-    pub(crate) fn poll_answer(&self, id: TunnelId, request: u32) -> Poll<Result<Answer, Cause>> {
-        let Some(Tunnel::Client(tunnel)) = self.table.get(id).map(|entry| &entry.tunnel) else {
-            return Poll::Ready(Err(Cause::Shutdown));
-        };
-        match (tunnel.answers.get(&request), tunnel.channel().cause()) {
-            (Some(Some(answer)), _) => Poll::Ready(Ok(answer.clone())),
-            (_, Some(cause)) => Poll::Ready(Err(cause.clone())),
-            _ => Poll::Pending,
-        }
-    }
-
-    pub(crate) fn forget_request(&mut self, id: TunnelId, request: u32) {
-        if let Some(Tunnel::Client(tunnel)) = self.table.get_mut(id).map(|entry| &mut entry.tunnel)
-        {
-            tunnel.answers.remove(&request);
-        }
-    }
-
-    /// The server's registry. Asking for it makes the server a directory.
-    pub(crate) fn registry(&mut self) -> &mut Registry {
-        self.responder
-            .as_mut()
-            .expect("a directory runs on a server")
-            .registry
-            .get_or_insert_default()
-    }
-
-    /// Whether the registry has a name to look up upstream.
-    pub(crate) fn has_fetch(&self) -> bool {
-        let registry = self
-            .responder
-            .as_ref()
-            .and_then(|responder| responder.registry.as_ref());
-        registry.is_some_and(Registry::has_fetch)
-    }
-
-    /// Answers a lookup that had to wait.
-    pub(crate) fn answer(&mut self, id: TunnelId, request: u32, answer: &Result<Record, Refusal>) {
-        if let Some(Tunnel::Server(tunnel)) = self.table.touch(id).map(|entry| &mut entry.tunnel) {
-            tunnel.answer(request, answer);
         }
     }
 }

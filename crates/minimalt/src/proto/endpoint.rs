@@ -6,18 +6,19 @@ use std::{
 };
 
 use firstflight_record::Credential;
+use firstflight_session::aead::TAG_LEN;
 
 use super::{
     Done, Event, Job, Responder, Route, Transmit, TunnelId,
     gate::Gate,
-    job::Outcome,
+    job::{Candidate, Outcome},
     table::{Table, Tunnel},
 };
 use crate::{
     Cause, Settings, SetupError,
     exchange::UserKeys,
-    transport::{BASE_MTU, MAX_MTU},
-    tunnel::{Cx, Header, Packet, ServerTunnel, Shared, earliest},
+    transport::{BASE_MTU, Body, MAX_MTU},
+    tunnel::{Cx, Header, Opened, Packet, ServerTunnel, Shared, earliest},
 };
 
 /// The most datagrams in one [`Transmit`], which keeps it under the 64 KiB that systems allow.
@@ -157,22 +158,41 @@ impl Endpoint {
             Outcome::Exchanged {
                 from,
                 header,
-                mut packet,
-                opened,
+                packet,
+                candidate,
             } => {
                 let followers = self.gate.release(header.tid);
-                if opened
-                    .and_then(|opened| self.admit(now, from, &header, opened))
-                    .is_none()
-                {
-                    return self.gate.turn_away(from, &header);
+                match candidate.and_then(|candidate| self.admit(now, from, &header, candidate)) {
+                    Some(id) => {
+                        self.start(now, id, from, &header, &packet);
+                        for (from, mut packet) in followers {
+                            self.receive(now, from, &mut packet);
+                        }
+                    }
+                    None => self.gate.turn_away(from, &header),
                 }
-                self.receive(now, from, &mut packet);
-                for (from, mut packet) in followers {
-                    self.receive(now, from, &mut packet);
-                }
+                self.gate.recycle(packet);
             }
         }
+    }
+
+    /// Gives a new tunnel its first packet, which the job has decrypted.
+    fn start(&mut self, now: Instant, id: TunnelId, from: Route, header: &Header, packet: &[u8]) {
+        let body = Body::decode(&packet[header.len()..packet.len() - TAG_LEN]);
+        self.with(now, id, |tunnel, cx, responder| {
+            if let (Tunnel::Server(tunnel), Some(responder), Ok(body)) = (tunnel, responder, body) {
+                tunnel.take(
+                    cx,
+                    responder,
+                    from,
+                    packet.len(),
+                    Opened {
+                        body,
+                        share_spent: false,
+                    },
+                );
+            }
+        });
     }
 
     fn admit(
@@ -180,31 +200,32 @@ impl Endpoint {
         now: Instant,
         from: Route,
         header: &Header,
-        opened: super::job::Opened,
-    ) -> Option<()> {
+        candidate: Candidate,
+    ) -> Option<TunnelId> {
         let (responder, shared) = (self.responder.as_mut()?, &mut self.shared);
         // Scouts have room of their own, so that a full server can still say that it declines.
-        let limit = shared.settings.max_tunnels + if opened.key.is_none() { 1024 } else { 0 };
+        let limit = shared.settings.max_tunnels + if candidate.key.is_none() { 1024 } else { 0 };
         if self.table.len() >= limit || shared.routes.contains_key(&header.tid) || responder.closing
         {
             return None;
         }
-        let binding = match opened.key {
+        let binding = match candidate.key {
             Some((share, binding)) => responder
                 .accept(shared, &share, &header.share?)
                 .then_some(Some(binding))?,
             None => None,
         };
         self.live += 1;
-        self.table.insert(|id| {
+        let id = self.table.insert(|id| {
             Tunnel::Server(Box::new(ServerTunnel::new(
                 &mut Cx { now, id, shared },
                 from,
-                opened.epoch,
+                candidate.epoch,
                 binding,
+                candidate.random,
             )))
         });
-        Some(())
+        Some(id)
     }
 
     /// Replaces the contents of `out` with up to `max_segments` datagrams for one address.

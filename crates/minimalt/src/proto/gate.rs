@@ -18,6 +18,8 @@ use crate::tunnel::{Header, MIN_CLIENT_PACKET_LEN, Notice, Shared, Tid};
 const MAX_EXCHANGES: usize = 1024;
 /// The most packets that wait for one exchange, after the one that started it.
 const MAX_FOLLOWERS: usize = 9;
+/// How many buffers of finished exchanges are kept for the next.
+const SPARE_BUFFERS: usize = 128;
 const MAX_NOTICES: usize = 1024;
 const PUZZLE_LIFETIME: Duration = Duration::from_secs(10);
 /// How many solutions are remembered, so that each pays for one exchange.
@@ -29,6 +31,7 @@ pub(super) struct Gate {
     exchanges: HashMap<Tid, Vec<(Route, Vec<u8>)>>,
     notices: VecDeque<(Route, Notice)>,
     spent: Table<[u8; 16], ()>,
+    spare: Vec<Vec<u8>>,
 }
 
 impl Default for Gate {
@@ -37,6 +40,7 @@ impl Default for Gate {
             exchanges: HashMap::new(),
             notices: VecDeque::new(),
             spent: Table::new(SPENT_SOLUTIONS),
+            spare: Vec::new(),
         }
     }
 }
@@ -94,10 +98,12 @@ impl Gate {
         responder.load.on_work();
         if self.exchanges.len() < MAX_EXCHANGES {
             self.exchanges.insert(header.tid, Vec::new());
+            let mut copy = self.spare.pop().unwrap_or_default();
+            packet.clone_into(&mut copy);
             shared.jobs.push_back(Job::exchange(
                 from,
                 *header,
-                packet,
+                copy,
                 responder,
                 &shared.settings.env,
             ));
@@ -107,6 +113,14 @@ impl Gate {
     /// The packets that waited for an exchange, which is now over.
     pub(super) fn release(&mut self, tid: Tid) -> Vec<(Route, Vec<u8>)> {
         self.exchanges.remove(&tid).unwrap_or_default()
+    }
+
+    pub(super) fn recycle(&mut self, mut packet: Vec<u8>) {
+        if self.spare.len() < SPARE_BUFFERS {
+            // It holds a request in the clear.
+            packet.fill(0);
+            self.spare.push(packet);
+        }
     }
 
     /// Says that there is no key for a packet. A stale key, a replay and a failed rekey all look like this.

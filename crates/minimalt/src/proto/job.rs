@@ -1,12 +1,13 @@
 //! Slow work that an endpoint hands out, so that it can run off the packet loop.
 
-use std::sync::Arc;
+use std::{array::from_fn, sync::Arc};
 
 use firstflight_session::{Env, Secret, aead::Cipher, x25519::PublicKey};
 
 use super::{Responder, Route, TunnelId};
 use crate::{
     exchange::{Carrier, Host, KeyPair},
+    transport::MAX_MTU,
     tunnel::{
         Control, Decoder, Epoch, FirstPacket, Header, Puzzle, Solution, Tid, authenticator_context,
     },
@@ -49,7 +50,7 @@ pub(super) enum Outcome {
         from: Route,
         header: Header,
         packet: Vec<u8>,
-        opened: Option<Opened>,
+        candidate: Option<Candidate>,
     },
     Solved {
         tunnel: TunnelId,
@@ -58,19 +59,21 @@ pub(super) enum Outcome {
     },
 }
 
-/// A first packet that opened. Whether it is a replay has yet to be checked.
+/// A first packet that opened, and is now plaintext. Whether it is a replay has yet to be checked.
 #[derive(Debug)]
-pub(super) struct Opened {
+pub(super) struct Candidate {
     pub(super) epoch: Box<Epoch>,
     /// The ephemeral key's share and the tunnel's binding, or `None` for the long-term key.
     pub(super) key: Option<(PublicKey, Secret)>,
+    /// For [`ServerTunnel::new`](crate::tunnel::ServerTunnel::new).
+    pub(super) random: [u8; 12],
 }
 
 impl Job {
     pub(super) fn exchange(
         from: Route,
         header: Header,
-        packet: &[u8],
+        packet: Vec<u8>,
         responder: &Responder,
         env: &Env,
     ) -> Self {
@@ -82,7 +85,7 @@ impl Job {
         Self(Work::Exchange {
             from,
             header,
-            packet: packet.to_vec(),
+            packet,
             keys,
         })
     }
@@ -95,21 +98,29 @@ impl Job {
         })
     }
 
+    /// Whether it takes no longer than a few key exchanges.
+    pub(crate) fn is_brief(&self) -> bool {
+        match &self.0 {
+            Work::Exchange { .. } => true,
+            Work::Solve { puzzle, .. } => puzzle.bits() <= 8,
+        }
+    }
+
     /// Does the work. An exchange takes tens of microseconds, and a puzzle up to a second or so.
     pub fn run(self) -> Done {
         Done(match self.0 {
             Work::Exchange {
                 from,
                 header,
-                packet,
+                mut packet,
                 keys,
             } => {
-                let opened = keys.open(&header, &packet);
+                let candidate = keys.open(&header, &mut packet);
                 Outcome::Exchanged {
                     from,
                     header,
                     packet,
-                    opened,
+                    candidate,
                 }
             }
             Work::Solve {
@@ -127,23 +138,29 @@ impl Job {
 
 impl Keys {
     /// Nothing in the clear names the key or the cipher, since a rekey would have to show the same.
-    fn open(&self, header: &Header, packet: &[u8]) -> Option<Opened> {
+    fn open(&self, header: &Header, packet: &mut [u8]) -> Option<Candidate> {
+        let mut sealed = [0; MAX_MTU];
+        let sealed = &mut sealed[..packet.len()];
+        sealed.copy_from_slice(packet);
         let ephemeral = self.ephemeral.iter().flatten().map(|key| (&**key, true));
         for (key, is_ephemeral) in ephemeral.chain([(&self.host.long_term, false)]) {
             let secret = key
                 .respond(Carrier::Tunnel, &self.host.name, &header.share?)
                 .ok()?;
             for cipher in [Cipher::Aes128Gcm, Cipher::ChaCha20Poly1305] {
-                let mut packet = packet.to_vec();
-                let Some(first) = FirstPacket::open(cipher, &secret, header, &mut packet) else {
+                let Some(first) = FirstPacket::open(cipher, &secret, header, packet) else {
+                    packet.copy_from_slice(sealed);
                     continue;
                 };
-                let (epoch, body) = first.accept(secret, None, &self.env);
+                // One system call gives all the randomness of a tunnel.
+                let random: [u8; 52] = self.env.random_bytes();
+                let (epoch, body) = first.accept(secret, None, from_fn(|i| random[i]));
+                let random = from_fn(|i| random[40 + i]);
                 let key = is_ephemeral.then(|| (key.share(), epoch.binding()));
                 if let (Some((_, binding)), Some(bytes)) = (&key, body.first_bytes()) {
                     self.meet_user(binding, bytes);
                 }
-                return Some(Opened { epoch, key });
+                return Some(Candidate { epoch, key, random });
             }
         }
         None

@@ -12,7 +12,7 @@
 //!
 //! let (now, here, there) = (Instant::now(), "192.0.2.1:1".parse()?, "192.0.2.2:2".parse()?);
 //! let mut server = Endpoint::server(now, Identity::generate(), Settings::default().with_advertised([there]))?;
-//! server.listen("log", Policy::anonymous());
+//! server.listen("log", Policy::anonymous())?;
 //!
 //! let mut client = Endpoint::client(now, Settings::default());
 //! let tunnel = client.connect(now, &server.record().ok_or("no record")?.clone().into());
@@ -32,6 +32,7 @@
 //! ```
 
 mod api;
+mod directory;
 mod endpoint;
 mod gate;
 mod job;

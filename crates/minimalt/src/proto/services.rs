@@ -8,13 +8,19 @@ use std::{
 use firstflight_record::Id;
 
 use super::{ConnectionId, Event};
-use crate::{Policy, Refusal, tunnel::Shared};
+use crate::{
+    Policy, Refusal, SetupError,
+    tunnel::{MAX_NAME_LEN, Shared},
+};
 
 /// The most connections that wait for one service.
 const BACKLOG: usize = 4096;
 
 #[derive(Debug, Default)]
-pub(crate) struct Services(HashMap<Arc<str>, Service>);
+pub(crate) struct Services {
+    by_name: HashMap<Arc<str>, Service>,
+    is_stopped: bool,
+}
 
 #[derive(Debug)]
 struct Service {
@@ -24,19 +30,37 @@ struct Service {
 }
 
 impl Services {
-    pub(super) fn add(&mut self, name: &str, policy: Policy) -> bool {
-        let (free, name) = (!self.0.contains_key(name), Arc::<str>::from(name));
-        let waiting = VecDeque::new();
-        self.0.entry(name.clone()).or_insert(Service {
-            name,
-            policy,
-            waiting,
-        });
-        free
+    pub(super) fn add(&mut self, name: &str, policy: Policy) -> Result<(), SetupError> {
+        if name.len() > MAX_NAME_LEN {
+            let why = format!("a service's name has at most {MAX_NAME_LEN} bytes");
+            return Err(SetupError::Invalid(why));
+        }
+        if self.by_name.contains_key(name) {
+            return Err(SetupError::ServiceInUse(name.into()));
+        }
+        let (name, waiting) = (Arc::<str>::from(name), VecDeque::new());
+        self.by_name.insert(
+            name.clone(),
+            Service {
+                name,
+                policy,
+                waiting,
+            },
+        );
+        Ok(())
+    }
+
+    /// Takes no more connections, and gives back those that wait.
+    pub(super) fn stop(&mut self) -> Vec<ConnectionId> {
+        self.is_stopped = true;
+        let services = self.by_name.values_mut();
+        services
+            .flat_map(|service| service.waiting.drain(..))
+            .collect()
     }
 
     pub(super) fn remove(&mut self, name: &str) -> VecDeque<ConnectionId> {
-        self.0
+        self.by_name
             .remove(name)
             .map(|service| service.waiting)
             .unwrap_or_default()
@@ -50,7 +74,10 @@ impl Services {
         user: Option<&Id>,
         connection: ConnectionId,
     ) -> Result<(), Refusal> {
-        let service = self.0.get_mut(name).ok_or(Refusal::UnknownService)?;
+        if self.is_stopped {
+            return Err(Refusal::ShuttingDown);
+        }
+        let service = self.by_name.get_mut(name).ok_or(Refusal::UnknownService)?;
         if !service.policy.admits(user) {
             return Err(Refusal::User);
         }
@@ -66,6 +93,6 @@ impl Services {
     }
 
     pub(super) fn accept(&mut self, name: &str) -> Option<ConnectionId> {
-        self.0.get_mut(name)?.waiting.pop_front()
+        self.by_name.get_mut(name)?.waiting.pop_front()
     }
 }

@@ -2,7 +2,7 @@
 //!
 //! Bytes that arrive in order are never copied here.
 
-use std::collections::BTreeMap;
+use std::{collections::BTreeMap, time::Instant};
 
 use super::{FIRST_OFFSET, wrapping::expand};
 
@@ -14,6 +14,8 @@ pub(super) struct Incoming {
     next: u64,
     early: BTreeMap<u64, Box<[u8]>>,
     held: usize,
+    /// The last offset that was held at some moment, until the stream reaches it, and that moment.
+    awaited: Option<(u64, Instant)>,
 }
 
 impl Incoming {
@@ -22,12 +24,25 @@ impl Incoming {
             next: FIRST_OFFSET,
             early: BTreeMap::new(),
             held: 0,
+            awaited: None,
         }
     }
 
     /// The memory charged for bytes that wait for a gap to fill.
     pub(super) fn held(&self) -> usize {
         self.held
+    }
+
+    /// Since when some bytes have been held. It moves on only when all that was held then is gone.
+    pub(super) fn gap_since(&self) -> Option<Instant> {
+        self.awaited.map(|(_, since)| since)
+    }
+
+    /// Brings [`Self::gap_since`] up to date.
+    pub(super) fn watch_gap(&mut self, now: Instant) {
+        if self.awaited.is_none_or(|(offset, _)| offset <= self.next) {
+            self.awaited = self.early.last_key_value().map(|(last, _)| (*last, now));
+        }
     }
 
     /// Takes a piece, and returns the part of it that is next in order.

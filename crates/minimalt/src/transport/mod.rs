@@ -70,6 +70,8 @@ pub(crate) struct Transport {
     incoming: Incoming,
     received: Received,
     recovery: Recovery,
+    /// When the oldest bytes were last acknowledged, or the wait for that began.
+    progress_at: Instant,
     /// How many more packets must be sent that the peer has to acknowledge.
     pings: u8,
     /// How many of the unsent bytes may wait for the acknowledgment that is owed.
@@ -77,12 +79,14 @@ pub(crate) struct Transport {
 }
 
 impl Transport {
-    pub(crate) fn new(now: Instant, env: &Env) -> Self {
+    /// `random` becomes the first sequence number.
+    pub(crate) fn new(now: Instant, random: [u8; 4]) -> Self {
         Self {
             outgoing: Outgoing::new(),
             incoming: Incoming::new(),
             received: Received::default(),
-            recovery: Recovery::new(now, env),
+            recovery: Recovery::new(now, random),
+            progress_at: now,
             pings: 0,
             patient: 0,
         }
@@ -91,7 +95,7 @@ impl Transport {
     /// Starts again with a peer that has seen nothing, and keeps what is queued.
     pub(crate) fn restart(&mut self, now: Instant, env: &Env) {
         self.outgoing.rewind();
-        self.recovery = Recovery::new(now, env);
+        self.recovery = Recovery::new(now, env.random_bytes());
     }
 
     /// Takes a packet. A duplicate is dropped, and so is one out of order that `room` cannot hold.
@@ -105,7 +109,12 @@ impl Transport {
             return Ok(None);
         };
         if let Some(ack) = &body.ack {
-            self.recovery.on_ack(now, ack, &mut self.outgoing)?;
+            let held = self.outgoing.held();
+            let acknowledged = self.recovery.on_ack(now, ack, &mut self.outgoing)?;
+            // While bytes wait, nothing else counts: a peer could acknowledge around them for ever.
+            if self.outgoing.held() < held || (acknowledged && !self.outgoing.is_waiting()) {
+                self.progress_at = now;
+            }
         }
         let bytes = body.data.map_or(Some(&[][..]), |(offset, bytes)| {
             self.incoming.insert(offset, bytes, room)
@@ -114,7 +123,8 @@ impl Transport {
             let newest = self.received.newest() < Some(number);
             self.received
                 .insert(now, number, body.ping || body.has_data());
-            if body.ping {
+            // A ping that echoes a challenge only has to arrive, so its answer can wait for company.
+            if body.ping && body.extras.response.is_none() {
                 self.received.hurry();
             }
             Arrival { newest, bytes }
@@ -181,6 +191,9 @@ impl Transport {
         extras: &Extras,
         out: &mut Vec<u8>,
     ) {
+        if !self.is_sending() {
+            self.progress_at = now;
+        }
         let start = out.len();
         let end = start + shape.max - shape.overhead;
         let number = self.recovery.next_number(env);
@@ -242,9 +255,23 @@ impl Transport {
         self.recovery.on_timeout(now, &mut self.outgoing);
     }
 
-    /// Since when something sent has waited with nothing acknowledged.
+    fn is_sending(&self) -> bool {
+        self.outgoing.is_waiting() || self.recovery.has_flight()
+    }
+
+    /// Since when the peer has owed an acknowledgment of the oldest thing sent.
     pub(crate) fn waiting_since(&self) -> Option<Instant> {
-        self.recovery.waiting_since()
+        self.is_sending().then_some(self.progress_at)
+    }
+
+    /// Since when the peer has owed the bytes that come before some that are held out of order.
+    pub(crate) fn gap_since(&self) -> Option<Instant> {
+        self.incoming.gap_since()
+    }
+
+    /// Brings [`Self::gap_since`] up to date, once what has arrived has been taken.
+    pub(crate) fn watch_gap(&mut self, now: Instant) {
+        self.incoming.watch_gap(now);
     }
 
     /// Sends everything in flight again, and forgets what was learnt of the path's capacity.

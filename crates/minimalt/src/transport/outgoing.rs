@@ -61,6 +61,11 @@ impl Outgoing {
         self.bytes.len()
     }
 
+    /// Whether any byte has been sent and not acknowledged.
+    pub(super) fn is_waiting(&self) -> bool {
+        self.base < self.unsent
+    }
+
     pub(super) fn has_lost(&self) -> bool {
         !self.lost.is_empty()
     }

@@ -10,6 +10,8 @@ use super::{MAX_ACK_DELAY, body, ranges::Ranges, wrapping::expand};
 const MAX_RUNS: usize = 32;
 /// How far behind the newest packet another may be. It keeps 32-bit stream offsets unambiguous.
 const MAX_REORDERING: u64 = u16::MAX as u64 - 1;
+/// Far above any real count. A peer that leaps ahead with each packet stops here, short of overflow.
+const MAX_NUMBER: u64 = 1 << 62;
 
 #[derive(Debug, Default)]
 pub(super) struct Received {
@@ -30,7 +32,7 @@ impl Received {
         };
         let number = expand(wire, newest);
         let fresh = number > newest || (number >= self.floor && !self.numbers.contains(number));
-        fresh.then_some(number)
+        (fresh && number < MAX_NUMBER).then_some(number)
     }
 
     pub(super) fn newest(&self) -> Option<u64> {
@@ -95,5 +97,18 @@ impl Received {
             self.floor = self.floor.max(forgotten.map_or(0, |run| run.end));
         }
         self.numbers.shrink();
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn numbers_cannot_be_driven_to_overflow() {
+        let (mut received, newest) = (Received::default(), MAX_NUMBER - 2);
+        received.insert(Instant::now(), newest, false);
+        assert_eq!(received.check(newest as u32 + 1), Some(newest + 1));
+        assert_eq!(received.check(1 << 30), None);
     }
 }

@@ -51,8 +51,6 @@ pub(super) struct Recovery {
     paced_until: Option<Instant>,
     /// When the probe timer was last started.
     armed_at: Instant,
-    /// When the wait for the next acknowledgment began.
-    progress_at: Instant,
     timeouts: u8,
     /// Packets that may be sent whatever the window says.
     probes: u8,
@@ -66,8 +64,8 @@ pub(super) struct Recovery {
 }
 
 impl Recovery {
-    pub(super) fn new(now: Instant, env: &Env) -> Self {
-        let first = (1 << 32) + u64::from(u32::from_be_bytes(env.random_bytes()));
+    pub(super) fn new(now: Instant, random: [u8; 4]) -> Self {
+        let first = (1 << 32) + u64::from(u32::from_be_bytes(random));
         Self {
             first,
             next: first,
@@ -79,7 +77,6 @@ impl Recovery {
             loss_at: None,
             paced_until: None,
             armed_at: now,
-            progress_at: now,
             timeouts: 0,
             probes: 0,
             saturated: false,
@@ -141,9 +138,6 @@ impl Recovery {
         size: usize,
         mtu_probe: bool,
     ) {
-        if self.sent.is_empty() {
-            self.progress_at = now;
-        }
         self.probes = self.probes.saturating_sub(1);
         // Only a peer that asks for answers and acknowledges none can get past the limit.
         if self.sent.len() >= MAX_IN_FLIGHT && data.is_empty() && !mtu_probe {
@@ -162,12 +156,13 @@ impl Recovery {
         });
     }
 
+    /// Returns whether a packet was newly acknowledged.
     pub(super) fn on_ack(
         &mut self,
         now: Instant,
         ack: &Ack<'_>,
         outgoing: &mut Outgoing,
-    ) -> Result<(), Violation> {
+    ) -> Result<bool, Violation> {
         let largest = expand(ack.largest, self.next);
         let (mut progress, mut growth) = (false, 0);
         // Oldest first, so that the stream is mostly released in order.
@@ -211,9 +206,8 @@ impl Recovery {
             }
             self.timeouts = 0;
             self.probes = 0;
-            self.progress_at = now;
         }
-        Ok(())
+        Ok(progress)
     }
 
     /// Queues the data of lost packets again, and says whether a loss meant congestion.
@@ -286,9 +280,8 @@ impl Recovery {
         }
     }
 
-    /// Since when something sent has waited with nothing acknowledged.
-    pub(super) fn waiting_since(&self) -> Option<Instant> {
-        self.sent.front().map(|_| self.progress_at)
+    pub(super) fn has_flight(&self) -> bool {
+        !self.sent.is_empty()
     }
 
     /// Queues everything in flight again, without taking that for congestion.

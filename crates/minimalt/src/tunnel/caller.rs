@@ -49,7 +49,7 @@ pub(super) struct Caller {
 impl Caller {
     pub(super) fn new(cx: &Cx<'_>, remote: SocketAddr) -> Self {
         Self {
-            channel: Channel::new(cx, Side::Client),
+            channel: Channel::new(cx, Side::Client, cx.env().random_bytes()),
             remote,
             first_len: BASE_MTU,
             round: 0,

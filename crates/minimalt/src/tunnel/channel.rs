@@ -7,11 +7,11 @@ use std::time::{Duration, Instant};
 use firstflight_session::Side;
 
 use super::{
-    Cx, earliest,
+    CloseReason, Control, Cx, earliest,
     epoch::Epoch,
     keys::{Keys, Opened, Tids},
     packet::Header,
-    rpc::{CONTROL, CloseReason, Control, Decoder, HEADER_LEN, Rpc},
+    rpc::{CONTROL, Decoder, HEADER_LEN, Rpc},
 };
 use crate::{
     Cause,
@@ -23,7 +23,7 @@ use crate::{
 const TIDY_AFTER: Duration = Duration::from_secs(1);
 /// How long a close is repeated once nothing else is left to deliver, in addition to a few round trips.
 const LINGER: Duration = Duration::from_secs(1);
-const CLOSE_LEN: usize = HEADER_LEN + 5;
+const CLOSE_LEN: usize = HEADER_LEN + 6;
 /// The most memory that all the tunnels of an endpoint spend on bytes out of order.
 const MAX_REORDERED: usize = 256 << 20;
 /// AES-GCM's limit for one key (RFC 9001, section 6.6). A rekey is asked for at half of it.
@@ -31,7 +31,7 @@ const MAX_SEALED: u64 = 1 << 23;
 
 #[derive(Debug)]
 enum Ending {
-    /// Our close is queued. After a violation, the peer gets only until this time to take it.
+    /// Our close is queued. The peer gets until this time to take it, which is soon after a violation.
     Closing(Cause, Option<Instant>),
     /// The peer's close has yet to be acknowledged.
     Draining(Cause),
@@ -60,10 +60,10 @@ pub(super) struct Delivery<'a> {
 }
 
 impl Channel {
-    pub(super) fn new(cx: &Cx<'_>, side: Side) -> Self {
+    pub(super) fn new(cx: &Cx<'_>, side: Side, random: [u8; 4]) -> Self {
         Self {
             side,
-            transport: Transport::new(cx.now, cx.env()),
+            transport: Transport::new(cx.now, random),
             keys: None,
             decoder: Decoder::default(),
             heard_at: cx.now,
@@ -144,11 +144,13 @@ impl Channel {
     }
 
     /// The next RPC for the tunnel to run. Once the tunnel is ending there are none.
-    pub(super) fn next_rpc(
+    pub(super) fn next_rpc<'a>(
         &mut self,
-        delivery: &mut Delivery<'_>,
-    ) -> Result<Option<Rpc>, Violation> {
-        while let Some(rpc) = self.decode(delivery)? {
+        delivery: &mut Delivery<'a>,
+    ) -> Result<Option<Rpc<'a>>, Violation> {
+        while !self.has_ended()
+            && let Some(rpc) = self.decode(delivery)?
+        {
             match rpc.control()? {
                 Some(Control::Close {
                     connection: CONTROL,
@@ -170,7 +172,7 @@ impl Channel {
         Ok(None)
     }
 
-    fn decode(&mut self, delivery: &mut Delivery<'_>) -> Result<Option<Rpc>, Violation> {
+    fn decode<'a>(&mut self, delivery: &mut Delivery<'a>) -> Result<Option<Rpc<'a>>, Violation> {
         if !delivery.direct.is_empty()
             && let Some(rpc) = self.decoder.next(&mut delivery.direct)?
         {
@@ -179,7 +181,7 @@ impl Channel {
         loop {
             let mut rest = &delivery.reordered[delivery.taken..];
             if !rest.is_empty() {
-                let rpc = self.decoder.next(&mut rest)?;
+                let rpc = self.decoder.next(&mut rest)?.map(Rpc::into_owned);
                 delivery.taken = delivery.reordered.len() - rest.len();
                 if rpc.is_some() {
                     return Ok(rpc);
@@ -242,10 +244,10 @@ impl Channel {
     pub(super) fn reject(&mut self, cx: &Cx<'_>, violation: Violation) {
         tracing::debug!(tunnel = ?cx.id, "closing the tunnel: {}", violation.0);
         let (cause, until) = (Cause::Violation(violation.0), Some(cx.now + LINGER));
-        self.close_for(CloseReason::Failed, cause, until);
+        self.close_for(CloseReason::Failed(""), cause, until);
     }
 
-    fn close_for(&mut self, reason: CloseReason, cause: Cause, until: Option<Instant>) {
+    fn close_for(&mut self, reason: CloseReason<'_>, cause: Cause, until: Option<Instant>) {
         self.send(Control::Close {
             connection: CONTROL,
             reason,
@@ -264,15 +266,19 @@ impl Channel {
         }
     }
 
-    /// Ends a tunnel whose close is complete. It is called when there is nothing left to send.
+    /// Ends a tunnel whose close is complete, and starts the clock on what the peer owes. It is called
+    /// when there is nothing left to send.
     pub(super) fn conclude(&mut self, cx: &mut Cx<'_>) {
-        match self.ending.as_deref() {
-            Some(Ending::Closing(cause, _)) if self.transport.outgoing.held() == 0 => {
-                self.end(cx, cause.clone())
+        self.transport.watch_gap(cx.now);
+        let cause = match self.ending.as_deref_mut() {
+            Some(Ending::Closing(_, until)) if self.transport.outgoing.held() > 0 => {
+                until.get_or_insert(cx.now + cx.settings().timeout);
+                return;
             }
-            Some(Ending::Draining(cause)) => self.end(cx, cause.clone()),
-            _ => {}
-        }
+            Some(Ending::Closing(cause, _) | Ending::Draining(cause)) => cause.clone(),
+            Some(Ending::Ended(_)) | None => return,
+        };
+        self.end(cx, cause);
     }
 
     /// Why the tunnel is ending, or has ended.
@@ -303,6 +309,9 @@ impl Channel {
         earliest([
             limit,
             self.transport.waiting_since().map(|since| since + patience),
+            self.transport
+                .gap_since()
+                .map(|since| since + cx.settings().timeout),
         ])
     }
 

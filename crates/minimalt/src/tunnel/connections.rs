@@ -13,8 +13,8 @@ use bytes::Bytes;
 use firstflight_record::Id;
 
 use super::{
-    Channel, Cx,
-    rpc::{self, CloseReason, Control, MAX_ARGUMENTS, Rpc, function},
+    Channel, CloseReason, Control, Cx,
+    rpc::{self, MAX_ARGUMENTS, Rpc, function},
 };
 use crate::{Cause, Error, error::Violation, proto::Event, transport::Transport};
 
@@ -22,6 +22,11 @@ use crate::{Cause, Error, error::Violation, proto::Event, transport::Transport};
 pub(crate) const INITIAL_WINDOW: u64 = 64 << 10;
 /// What a piece is charged beyond its length, so that empty ones are bounded too.
 pub(crate) const PIECE_COST: u64 = 64;
+
+/// A connection keeps its first window until this much has been read.
+const WIDEN_AFTER: u64 = INITIAL_WINDOW * 3 / 4;
+/// A reader that has been charged less than this can take any piece, and the window stays as it is.
+pub(crate) const NARROW_READING: u64 = WIDEN_AFTER - (MAX_ARGUMENTS as u64 + PIECE_COST);
 
 /// A part of a message.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -57,6 +62,8 @@ struct Connection {
     last_offset: u64,
     messages_sent: u64,
     mid_message: bool,
+    /// Whether it is in [`Connections::waiting`].
+    is_waiting: bool,
 }
 
 #[derive(Debug, Default)]
@@ -125,7 +132,7 @@ impl Connections {
     }
 
     /// Runs an application's RPC. One for a connection that is gone is dropped.
-    pub(super) fn on_rpc(&mut self, cx: &mut Cx<'_>, rpc: Rpc) -> Result<(), Violation> {
+    pub(super) fn on_rpc(&mut self, cx: &mut Cx<'_>, rpc: Rpc<'_>) -> Result<(), Violation> {
         let position = (rpc.function == function::LAST_PIECE).then_some(self.messages_received);
         self.messages_received += u64::from(position.is_some());
         let Some(connection) = self
@@ -148,7 +155,7 @@ impl Connections {
                 if connection.received > INITIAL_WINDOW + connection.granted {
                     return Err(Violation("it sent more than its window"));
                 }
-                let bytes = rpc.arguments.into();
+                let bytes = rpc.arguments.into_owned().into();
                 connection.inbox.push_back(Piece { bytes, position });
             }
             _ => return Err(Violation("it called an unknown function")),
@@ -173,12 +180,12 @@ impl Connections {
         }
     }
 
-    pub(super) fn on_close(&mut self, cx: &mut Cx<'_>, number: u32, reason: CloseReason) {
+    pub(super) fn on_close(&mut self, cx: &mut Cx<'_>, number: u32, reason: CloseReason<'_>) {
         let only_message =
             |open: &Connection| open.messages_sent + u64::from(open.mid_message) <= 1;
         let error = match reason {
             CloseReason::Done => Error::OutcomeUnknown(Cause::Closed),
-            CloseReason::Failed => Error::Failed,
+            CloseReason::Failed(text) => Error::Failed(text.replace(char::is_control, " ")),
             CloseReason::TooLarge
                 if self
                     .open
@@ -225,7 +232,7 @@ impl Connections {
         let (transport, mut written) = (&mut channel.transport, None);
         while written != Some(bytes.len()) && connection.credit() > PIECE_COST {
             if !connection.has_room(cx, transport) {
-                if !self.waiting.contains(&number) {
+                if !std::mem::replace(&mut connection.is_waiting, true) {
                     self.waiting.push(number);
                 }
                 break;
@@ -280,8 +287,7 @@ impl Connections {
         connection.read += piece.bytes.len() as u64 + PIECE_COST;
         let window = cx.settings().receive_window as u64;
         let limit = connection.read + window;
-        // Not before three quarters, so that a reader can stop at half and keep the first window.
-        let worthwhile = connection.read >= INITIAL_WINDOW * 3 / 4
+        let worthwhile = connection.read >= WIDEN_AFTER
             && limit >= INITIAL_WINDOW + connection.granted + window / 4;
         if worthwhile && !connection.peer_finished && connection.error.is_none() {
             connection.granted = limit - INITIAL_WINDOW;
@@ -306,13 +312,15 @@ impl Connections {
 
     /// Wakes the writers for whom the stream now has room.
     pub(crate) fn wake_writers(&mut self, cx: &mut Cx<'_>, transport: &Transport) {
-        self.waiting.retain(|number| match self.open.get(number) {
-            Some(connection) if connection.has_room(cx, transport) => {
-                cx.connection_changed(Event::Writable, *number);
-                false
-            }
-            other => other.is_some(),
-        });
+        self.waiting
+            .retain(|number| match self.open.get_mut(number) {
+                Some(connection) if connection.has_room(cx, transport) => {
+                    connection.is_waiting = false;
+                    cx.connection_changed(Event::Writable, *number);
+                    false
+                }
+                other => other.is_some(),
+            });
     }
 
     pub(super) fn shrink(&mut self) {

@@ -9,16 +9,17 @@ use std::{
     time::{Duration, Instant},
 };
 
-use firstflight_record::{Id, Record};
+use firstflight_record::Record;
 use firstflight_session::{
     delivery::{Fate, SentOffer, Verdict},
     x25519::PublicKey,
 };
 
 use super::{
-    ClientTunnel, Cx, earliest,
+    ClientTunnel, Control, Cx,
+    destination::{Destination, MAX_ADDRESSES},
+    earliest,
     packet::MIN_FIRST_PACKET_LEN,
-    rpc::Control,
     scout::{Report, Scout},
 };
 use crate::{
@@ -29,76 +30,9 @@ use crate::{
 
 /// How long an address may be silent before the next is tried as well.
 const STAGGER: Duration = Duration::from_millis(300);
-const MAX_ADDRESSES: usize = 16;
 const MAX_OFFERS: u8 = 4;
 /// What a padded packet pays for, after the headers of the reply.
 const ROOM_PER_PACKET: usize = 1000;
-
-/// A server to connect to.
-///
-/// ```
-/// # let id = firstflight_record::Identity::generate().id();
-/// let destination = minimalt::Destination::new(id, "192.0.2.1:4434".parse()?).with_reply_room(4000);
-/// # Ok::<(), std::net::AddrParseError>(())
-/// ```
-#[derive(Clone, Debug)]
-#[must_use]
-pub struct Destination {
-    id: Id,
-    addresses: Vec<SocketAddr>,
-    record: Option<Record>,
-    reply_room: usize,
-}
-
-impl Destination {
-    /// The server with this id at this address. Fetching its record takes a round trip.
-    pub fn new(id: Id, address: SocketAddr) -> Self {
-        Self {
-            id,
-            addresses: vec![address],
-            record: None,
-            reply_room: 0,
-        }
-    }
-
-    /// Uses `record`, if it is from the same id, so that the first packet can carry a request.
-    pub fn with_record(mut self, record: Record) -> Self {
-        if record.id() == self.id {
-            self.record = Some(record);
-        }
-        self
-    }
-
-    /// Replaces the addresses. They are tried in order, 300 ms apart, and at most 16 of them.
-    pub fn with_addresses(mut self, addresses: impl IntoIterator<Item = SocketAddr>) -> Self {
-        self.addresses = addresses.into_iter().take(MAX_ADDRESSES).collect();
-        self
-    }
-
-    /// Pads the first flight so that a reply of this many bytes, up to 8,000, needs no second round
-    /// trip. Without this, about 1,000 do.
-    pub fn with_reply_room(mut self, bytes: usize) -> Self {
-        self.reply_room = bytes;
-        self
-    }
-
-    /// The server's id.
-    pub fn id(&self) -> Id {
-        self.id
-    }
-}
-
-/// The server that signed the record, at the record's addresses.
-impl From<Record> for Destination {
-    fn from(record: Record) -> Self {
-        Self {
-            id: record.id(),
-            addresses: record.addresses().to_vec(),
-            record: Some(record),
-            reply_room: 0,
-        }
-    }
-}
 
 /// A first flight that may be under way.
 #[derive(Debug)]

@@ -77,13 +77,13 @@ impl<'a> FirstPacket<'a> {
     }
 
     /// The server's epoch. `shared` is the exchange with its fresh share, if the client mixed one in.
+    /// `random` becomes the server's random value and its first nonce.
     pub(crate) fn accept(
         self,
         seed: Secret,
         shared: Option<Secret>,
-        env: &Env,
+        random: [u8; 40],
     ) -> (Box<Epoch>, Body<'a>) {
-        let random: [u8; 40] = env.random_bytes();
         let mut epoch = Epoch::new(
             Side::Server,
             self.cipher,
@@ -328,7 +328,7 @@ mod tests {
             let (header, mut packet) = first_packet(&seed, SHARE);
             let (mut server, _) = FirstPacket::open(CIPHER, &seed, &header, &mut packet)
                 .unwrap()
-                .accept(seed.clone(), None, &env);
+                .accept(seed.clone(), None, env.random_bytes());
             server.nonce = 0;
             server.seal_plaintext(&[0; 16])[48..64].to_vec()
         });

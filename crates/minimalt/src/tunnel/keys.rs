@@ -30,10 +30,10 @@ pub(crate) struct Keys {
 
 /// An authentic packet.
 #[derive(Debug)]
-pub(super) struct Opened<'a> {
-    pub(super) body: Body<'a>,
+pub(crate) struct Opened<'a> {
+    pub(crate) body: Body<'a>,
     /// Whether it shows that both sides have an epoch that mixed in the server's share.
-    pub(super) share_spent: bool,
+    pub(crate) share_spent: bool,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -148,7 +148,7 @@ impl Keys {
             true => Some(share?.agree(&client).ok()?),
             false => None,
         };
-        let (epoch, body) = first.accept(seed, shared, env);
+        let (epoch, body) = first.accept(seed, shared, env.random_bytes());
         let mut replaced = mem::replace(&mut self.newest, epoch);
         self.used = index as u8 + 1;
         let share_spent = advances && replaced.settle();

@@ -7,6 +7,8 @@ mod caller;
 mod channel;
 mod client;
 mod connections;
+mod control;
+mod destination;
 mod dial;
 mod epoch;
 mod keys;
@@ -27,14 +29,16 @@ use firstflight_session::Env;
 pub(crate) use self::{
     channel::Channel,
     client::{Answer, ClientTunnel},
-    connections::{Connections, INITIAL_WINDOW, PIECE_COST},
+    connections::{Connections, INITIAL_WINDOW, NARROW_READING, PIECE_COST},
+    control::{Control, MAX_NAME_LEN, authenticator_context},
     epoch::{Epoch, FirstPacket},
+    keys::Opened,
     packet::{Header, MIN_CLIENT_PACKET_LEN, MIN_FIRST_PACKET_LEN, Notice, Packet, Tid},
     puzzle::{MAX_PUZZLE_BITS, Puzzle, Puzzler, Solution},
-    rpc::{Control, Decoder, MAX_NAME_LEN, authenticator_context},
+    rpc::Decoder,
     server::ServerTunnel,
 };
-pub use self::{connections::Piece, dial::Destination, path::Route, rpc::CloseReason};
+pub use self::{connections::Piece, control::CloseReason, destination::Destination, path::Route};
 use crate::{
     Settings,
     exchange::UserKeys,

@@ -11,6 +11,7 @@ use crate::transport::Token;
 
 /// The two ends of a datagram's way.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
 pub struct Route {
     /// The peer's address.
     pub remote: SocketAddr,
@@ -18,12 +19,16 @@ pub struct Route {
     pub local: Option<IpAddr>,
 }
 
+impl Route {
+    /// A route that also names our own address. With none, convert from the peer's address.
+    pub fn new(remote: SocketAddr, local: Option<IpAddr>) -> Self {
+        Self { remote, local }
+    }
+}
+
 impl From<SocketAddr> for Route {
     fn from(remote: SocketAddr) -> Self {
-        Self {
-            remote,
-            local: None,
-        }
+        Self::new(remote, None)
     }
 }
 
@@ -43,9 +48,9 @@ struct Unproven {
 }
 
 impl Unproven {
-    fn new(proven: Option<SocketAddr>, env: &Env) -> Box<Self> {
+    fn new(proven: Option<SocketAddr>, token: Token) -> Box<Self> {
         Box::new(Self {
-            token: env.random_bytes(),
+            token,
             budget: 0,
             challenge_due: false,
             proven,
@@ -54,10 +59,10 @@ impl Unproven {
 }
 
 impl Path {
-    pub(super) fn new(route: Route, env: &Env) -> Self {
+    pub(super) fn new(route: Route, token: Token) -> Self {
         Self {
             route,
-            unproven: Some(Unproven::new(None, env)),
+            unproven: Some(Unproven::new(None, token)),
         }
     }
 
@@ -73,7 +78,8 @@ impl Path {
                     .unproven
                     .as_ref()
                     .map_or(Some(self.route.remote), |unproven| unproven.proven);
-                self.unproven = (proven != Some(from.remote)).then(|| Unproven::new(proven, env));
+                self.unproven = (proven != Some(from.remote))
+                    .then(|| Unproven::new(proven, env.random_bytes()));
             }
             self.route = from;
         }

@@ -10,11 +10,10 @@ use firstflight_record::Record;
 use firstflight_session::delivery::Verdict;
 
 use super::{
-    Cx,
+    Control, Cx,
     caller::Caller,
     earliest,
     packet::{Header, Notice},
-    rpc::Control,
 };
 use crate::{Cause, error::Violation, exchange::ServerId};
 
@@ -117,7 +116,7 @@ impl Scout {
 
     /// The record has just come from the server, so only a delegation needs our clock.
     fn verify(&self, cx: &Cx<'_>, bytes: &[u8]) -> Result<Record, Cause> {
-        let bad = |why: &dyn ToString| Cause::BadRecord(why.to_string().into());
+        let bad = |why: &dyn ToString| Cause::BadRecord(why.to_string());
         let record = Record::verify(bytes, &[self.server.id]).map_err(|error| bad(&error))?;
         record
             .chain()

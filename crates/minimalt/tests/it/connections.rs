@@ -2,7 +2,7 @@
 
 use std::io;
 
-use minimalt::{Cause, Error, Policy, Refusal};
+use minimalt::{Cause, Error, Policy, Refusal, SetupError};
 use tokio::{
     io::{AsyncReadExt, AsyncWriteExt},
     time::{sleep, timeout},
@@ -48,14 +48,13 @@ async fn each_service_admits_the_users_of_its_policy() {
         anonymous.call(&"x".repeat(256), "").await,
         refused(Refusal::UnknownService)
     );
-    assert_eq!(server.tunnels(), 1);
-    assert_eq!(
-        server
-            .listen("all", Policy::anonymous())
-            .unwrap_err()
-            .kind(),
-        io::ErrorKind::AddrInUse
-    );
+    assert_eq!(server.tunnel_count(), 1);
+    let listen = |name: &str| server.listen(name, Policy::anonymous());
+    assert!(matches!(listen("all"), Err(SetupError::ServiceInUse(_))));
+    assert!(matches!(
+        listen(&"x".repeat(256)),
+        Err(SetupError::Invalid(_))
+    ));
 }
 
 #[tokio::test(start_paused = true)]
@@ -172,9 +171,9 @@ async fn a_cancelled_message_is_never_delivered() {
 #[tokio::test(start_paused = true)]
 async fn a_message_past_either_sides_limit_is_not_delivered() {
     let world = World::new();
-    let server = world.server_with(world.settings().with_max_message_len(100_000));
+    let server = world.server_with(world.settings().with_max_message_size(100_000));
     let tunnel = world
-        .client_with(world.settings().with_max_message_len(1 << 20))
+        .client_with(world.settings().with_max_message_size(1 << 20))
         .tunnel(server.record());
     for len in [100_001, 1 << 20, (1 << 20) + 1] {
         assert_eq!(
@@ -199,7 +198,7 @@ async fn a_handler_that_fails_or_panics_harms_only_its_call() {
     tokio::spawn(server.listen("frail", Policy::anonymous()).unwrap().serve(
         |request| async move {
             match &request.body[..] {
-                b"fail" => Err("no".into()),
+                b"fail" => Err(format!("no\x1b {}", "é".repeat(200)).into()),
                 b"panic" => std::panic::resume_unwind(Box::new(())),
                 _ => Ok("fine"),
             }
@@ -213,7 +212,11 @@ async fn a_handler_that_fails_or_panics_harms_only_its_call() {
     );
     assert_eq!(
         outcomes,
-        (Err(Error::Failed), Err(Error::Failed), Ok("fine".into()))
+        (
+            Err(Error::Failed(format!("no  {}", "é".repeat(125)))),
+            Err(Error::Failed("the handler panicked or was dropped".into())),
+            Ok("fine".into())
+        )
     );
 }
 
@@ -243,13 +246,13 @@ async fn liveness_puzzles_keep_a_live_tunnel_and_collect_a_dead_one() {
     let mut idle = tunnel.open("echo");
     tunnel.call("echo", "hello").await.unwrap();
     sleep(1000 * SECOND).await;
-    assert_eq!(server.tunnels(), 1);
+    assert_eq!(server.tunnel_count(), 1);
     assert_eq!(tunnel.stats().unwrap().rekeys, 9);
 
     idle.accepted().await.unwrap();
     world.net.set_filter(|_| firstflight_testkit::Verdict::Drop);
     sleep(91 * SECOND).await;
-    assert_eq!(server.tunnels(), 0);
+    assert_eq!(server.tunnel_count(), 0);
     assert_eq!(
         idle.recv().await,
         Err(Error::OutcomeUnknown(Cause::TimedOut))
@@ -274,7 +277,7 @@ async fn closing_delivers_what_was_sent_and_leaves_no_task() {
         .await
         .unwrap();
     client.close().await;
-    assert_eq!(server.tunnels(), 0);
+    assert_eq!(server.tunnel_count(), 0);
     assert_eq!(
         listener.accept().await.unwrap().recv().await,
         Ok(Some(pattern(50_000).into()))
@@ -286,31 +289,50 @@ async fn closing_delivers_what_was_sent_and_leaves_no_task() {
 
     let mut waiting = world.client().tunnel(server.record()).open("sink");
     waiting.accepted().await.unwrap();
-    server.close().await;
-    assert_eq!(
-        waiting.recv().await,
-        Err(Error::OutcomeUnknown(Cause::TunnelClosed))
-    );
+    server.shutdown().await;
+    assert_eq!(waiting.recv().await, refused(Refusal::ShuttingDown));
     drop((waiting, listener));
     sleep(SECOND).await;
     assert_eq!(tasks(), before);
 }
 
 #[tokio::test(start_paused = true)]
-async fn callers_that_never_finish_their_requests_do_not_hold_up_others() {
+async fn a_shutdown_finishes_the_calls_in_progress_and_refuses_new_ones() {
     let world = World::new();
-    let server = world.server_with(world.settings().with_max_connections(2000));
-    let tunnel = world.client().tunnel(server.record());
-    let mut stalled: Vec<_> = (0..1100).map(|_| tunnel.open("echo")).collect();
-    for connection in &mut stalled {
-        connection.write_all(b"unfinished").await.unwrap();
-    }
-    sleep(SECOND / 2).await;
+    let (server, client) = (world.server(), world.client());
+    let slow = server.listen("slow", Policy::anonymous()).unwrap();
+    tokio::spawn(slow.serve(|request| async {
+        sleep(5 * SECOND).await;
+        Ok(request.body)
+    }));
+    let tunnel = client.tunnel(server.record());
+    let stop = async {
+        sleep(SECOND).await;
+        timed(server.shutdown()).await.1
+    };
+    let late = async {
+        sleep(2 * SECOND).await;
+        client.tunnel(server.record()).call("echo", "late").await
+    };
+    let (early, round_trips, late) = tokio::join!(tunnel.call("slow", "early"), stop, late);
     assert_eq!(
-        timed(tunnel.call("echo", "quick")).await,
-        (Ok("quick".into()), 1.0)
+        (early, late),
+        (Ok("early".into()), refused(Refusal::ShuttingDown))
     );
-    sleep(61 * SECOND).await;
-    assert_eq!(timed(stalled[0].recv()).await, (Ok(None), 0.0));
-    assert_eq!(world.requests(), ["quick"]);
+    assert!(round_trips < 45.0, "{round_trips}");
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_shutdown_waits_for_an_accepted_connection_only_until_the_timeout() {
+    let world = World::new();
+    let server = world.server_with(world.settings().with_timeout(5 * SECOND));
+    let mut listener = server.listen("kept", Policy::anonymous()).unwrap();
+    let mut ours = world.client().tunnel(server.record()).open("kept");
+    ours.accepted().await.unwrap();
+    let _theirs = listener.accept().await.unwrap();
+    assert_eq!(timed(server.shutdown()).await.1, 51.0);
+    assert_eq!(
+        ours.recv().await,
+        Err(Error::OutcomeUnknown(Cause::TunnelClosed))
+    );
 }

@@ -26,7 +26,7 @@ async fn with_a_record_the_reply_takes_one_round_trip() {
         timed(tunnel.call("echo", "second")).await,
         (Ok("second".into()), 1.0)
     );
-    assert_eq!(server.tunnels(), 1);
+    assert_eq!(server.tunnel_count(), 1);
 }
 
 #[tokio::test(start_paused = true)]
@@ -73,7 +73,7 @@ async fn without_a_record_the_reply_takes_two_round_trips() {
     );
     assert_eq!(tunnel.record(), Some(server.record()));
     sleep(RTT).await;
-    assert_eq!(server.tunnels(), 1, "T1 is closed");
+    assert_eq!(server.tunnel_count(), 1, "T1 is closed");
 }
 
 #[tokio::test(start_paused = true)]
@@ -137,7 +137,7 @@ async fn a_replayed_first_packet_delivers_nothing() {
 
     world.replay(first).await;
     client.close().await;
-    assert_eq!(server.tunnels(), 0);
+    assert_eq!(server.tunnel_count(), 0);
     world.replay(first).await;
     // The ledger has forgotten it by now, and the key's own set has not.
     sleep(120 * SECOND).await;
@@ -147,7 +147,7 @@ async fn a_replayed_first_packet_delivers_nothing() {
     world.replay(first).await;
 
     assert_eq!(world.requests(), ["once"]);
-    assert_eq!(server.tunnels(), 0);
+    assert_eq!(server.tunnel_count(), 0);
 }
 
 #[tokio::test(start_paused = true)]

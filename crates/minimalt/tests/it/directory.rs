@@ -5,7 +5,7 @@ use std::sync::{Arc, Mutex};
 use firstflight_record::{Id, Record};
 use firstflight_session::{Clock, Version};
 use minimalt::{
-    Cause, Client, Destination, Refusal, VERSION,
+    Cause, Client, Destination, Refusal, Server, VERSION,
     directory::{Directory, DirectoryError, Lookup, Names, Resolver, Upstream},
 };
 use tokio::time::sleep;
@@ -21,7 +21,10 @@ fn start(world: &World) -> Directory {
         world.net.bind(address(DIRECTORY)),
         world.seeded(Directory::settings()),
     );
-    Directory::with_socket(identity(53), socket, names, settings).unwrap()
+    Directory::new(
+        Server::with_socket(identity(53), socket, settings).unwrap(),
+        names,
+    )
 }
 
 fn resolver(client: &Client) -> Resolver {
@@ -215,7 +218,7 @@ async fn after_the_directory_restarts_servers_register_again_and_clients_find_th
         sleep(30 * SECOND).await;
         match crash {
             true => directory.server().abort().await,
-            false => directory.close().await,
+            false => directory.shutdown().await,
         }
     }
 }
@@ -307,8 +310,35 @@ async fn the_directory_is_no_amplifier() {
         sleep(20 * SECOND).await;
     }
     assert_eq!(
-        directory.server().tunnels(),
+        directory.server().tunnel_count(),
         0,
         "tunnels from an unproven address are collected"
+    );
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_lookup_that_shares_a_dead_tunnel_fails_with_the_first_to_give_up() {
+    let world = World::new();
+    let (directory, resolver) = (start(&world), resolver(&world.client()));
+    resolver.resolve("a").await.unwrap_err();
+    directory.server().abort().await;
+    let second = async {
+        sleep(5 * SECOND).await;
+        timed(resolver.resolve("b")).await
+    };
+    let silence = Err(DirectoryError::Unreachable(Cause::NoAnswer));
+    assert_eq!(
+        tokio::join!(resolver.resolve("a"), second),
+        (silence.clone(), (silence, 50.1))
+    );
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_server_that_outlives_its_upstream_still_answers() {
+    let world = World::new();
+    let _server = start(&world).with_upstream(Dns::default()).server().clone();
+    assert_eq!(
+        resolver(&world.client()).resolve("a").await,
+        refused("a", Refusal::NotRegistered)
     );
 }

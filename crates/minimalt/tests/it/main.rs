@@ -5,6 +5,8 @@ mod delivery;
 mod directory;
 mod mobility;
 mod names;
+mod nodes;
+mod serve;
 mod session;
 mod sockets;
 mod throughput;

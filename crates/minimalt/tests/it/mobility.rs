@@ -41,14 +41,14 @@ fn is_real_share(share: &[u8]) -> bool {
 async fn a_rekey_looks_like_a_new_tunnel() {
     for first_packet_len in [1200, 700] {
         let world = World::new();
-        let server = world.server_with(world.settings().with_first_packet_len(first_packet_len));
+        let server = world.server_with(world.settings().with_first_packet_size(first_packet_len));
         let (client, capture) = (world.client(), world.net.capture());
         let tunnel = client.tunnel(server.record());
         tunnel.call("echo", "hello").await.unwrap();
         for _ in 0..8 {
             tunnel.rekey().await.unwrap();
         }
-        client.move_to_socket(world.net.bind(address(CAFE)));
+        client.rebind_to(world.net.bind(address(CAFE)));
         sleep(SECOND).await;
 
         let datagrams = capture.take();
@@ -121,7 +121,7 @@ async fn no_clear_field_links_the_addresses_of_a_moving_client() {
         // Before the first reply, in mid-transfer, and twice more before that rekey is answered.
         for (host, wait) in (1..).zip([10, 700, 20, 20, 600]) {
             sleep(wait * SECOND / 1000).await;
-            client.move_to_socket(world.net.bind(address(&format!("10.1.0.{host}:6000"))));
+            client.rebind_to(world.net.bind(address(&format!("10.1.0.{host}:6000"))));
         }
     };
     let (reply, ()) = tokio::join!(tunnel.call("echo", pattern(600_000)), moves);
@@ -165,7 +165,7 @@ async fn a_client_with_no_unlinkable_id_left_ends_the_tunnel() {
     connection.accepted().await.unwrap();
     world.net.set_filter(|_| Verdict::Drop);
     for host in 1..=5 {
-        client.move_to_socket(world.net.bind(address(&format!("10.1.0.{host}:6000"))));
+        client.rebind_to(world.net.bind(address(&format!("10.1.0.{host}:6000"))));
         sleep(RTT).await;
     }
     assert_eq!(

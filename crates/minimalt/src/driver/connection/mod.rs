@@ -1,23 +1,36 @@
-//! A connection that carries messages. One that was cut short is never mistaken for a whole one.
+//! A connection, and the link to the endpoint that its two halves share.
 
+mod receiver;
+mod sender;
 mod stream;
 
 use std::{
+    borrow::Cow,
+    fmt::Display,
     future::poll_fn,
-    mem,
     sync::{Arc, Mutex, OnceLock},
-    task::{Context, Poll, ready},
+    task::{Poll, Waker},
     time::Instant,
 };
 
 use bytes::Bytes;
 use firstflight_record::Id;
 
+pub use self::{receiver::Receiver, sender::Sender};
 use super::{Handle, State, Tunnel};
 use crate::{
-    Cause, Error, lock,
-    proto::{CloseReason, ConnectionId, Piece, Stats},
+    Cause, Error, Refusal, lock,
+    proto::{CloseReason, ConnectionId, Stats},
 };
+
+/// What the peer is told when a connection is dropped.
+#[derive(Debug)]
+pub(super) enum Farewell {
+    Done,
+    Failed(Cow<'static, str>),
+    /// Nothing on it has reached the service.
+    Busy,
+}
 
 /// What the two halves share. Dropping it closes the connection.
 #[derive(Debug)]
@@ -26,7 +39,7 @@ struct Link {
     /// On a client: the tunnel and the service.
     target: Option<(Tunnel, Box<str>)>,
     id: OnceLock<Result<ConnectionId, Error>>,
-    reason: Mutex<CloseReason>,
+    farewell: Mutex<Farewell>,
 }
 
 impl Link {
@@ -49,24 +62,32 @@ impl Link {
         })
     }
 
-    fn close(&self, reason: CloseReason) {
-        if let Some(Ok(id)) = self.id.get() {
+    fn id(&self) -> Option<ConnectionId> {
+        self.id.get()?.as_ref().ok().copied()
+    }
+
+    /// Gives up the connection by `close`, and wakes a half that waits.
+    fn close(&self, close: impl FnOnce(&mut State, ConnectionId)) {
+        if let Some(id) = self.id() {
             let wakers = self.handle.update(|state, _| {
-                state.endpoint.close(*id, reason);
-                [state.readers.remove(id), state.writers.remove(id)]
+                close(state, id);
+                [state.readers.remove(&id), state.writers.remove(&id)]
             });
-            wakers
-                .into_iter()
-                .flatten()
-                .for_each(std::task::Waker::wake);
+            wakers.into_iter().flatten().for_each(Waker::wake);
         }
     }
 }
 
 impl Drop for Link {
     fn drop(&mut self) {
-        let reason = *lock(&self.reason);
-        self.close(reason);
+        self.close(|state, id| {
+            state.accepted -= usize::from(self.target.is_none());
+            match &*lock(&self.farewell) {
+                Farewell::Done => state.endpoint.close(id, CloseReason::Done),
+                Farewell::Failed(text) => state.endpoint.close(id, CloseReason::Failed(text)),
+                Farewell::Busy => state.endpoint.refuse(id, Refusal::Busy),
+            }
+        });
     }
 }
 
@@ -75,30 +96,34 @@ impl Drop for Link {
 /// Use it for messages, with [`send`](Self::send) and [`recv`](Self::recv), or as a byte stream,
 /// through [`AsyncRead`](tokio::io::AsyncRead) and [`AsyncWrite`](tokio::io::AsyncWrite).
 /// Dropping it closes it, after what has been sent.
+///
+/// ```
+/// # use firstflight_record::Identity;
+/// # use minimalt::{Client, Policy, Server, Settings};
+/// use tokio::io::{AsyncReadExt, AsyncWriteExt};
+///
+/// # #[tokio::main(flavor = "current_thread")]
+/// # async fn main() -> Result<(), Box<dyn std::error::Error>> {
+/// # let server = Server::bind(Identity::generate(), "127.0.0.1:0".parse()?, Settings::default())?;
+/// let mut listener = server.listen("pipe", Policy::anonymous())?;
+/// let mut ours = Client::new()?.tunnel(server.record()).open("pipe");
+/// ours.send("a message").await?;
+///
+/// let mut theirs = listener.accept().await.ok_or("the server has shut down")?;
+/// assert_eq!(theirs.recv().await?, Some("a message".into()));
+/// theirs.write_all(b"a stream").await?;
+/// theirs.shutdown().await?;
+///
+/// let mut text = String::new();
+/// ours.read_to_string(&mut text).await?;
+/// assert_eq!(text, "a stream");
+/// # Ok(()) }
+/// ```
 #[derive(Debug)]
 pub struct Connection {
     sender: Sender,
     receiver: Receiver,
     user: Option<Id>,
-}
-
-/// The sending half of a [`Connection`].
-#[derive(Debug)]
-pub struct Sender {
-    link: Arc<Link>,
-    /// Whether a [`send`](Self::send) has queued a part of its message and not the rest.
-    interrupted: bool,
-}
-
-/// The receiving half of a [`Connection`].
-#[derive(Debug)]
-pub struct Receiver {
-    link: Arc<Link>,
-    /// The start of a message.
-    partial: Vec<u8>,
-    /// The rest of a piece that a stream read had no room for.
-    unread: Option<Piece>,
-    position: Option<u64>,
 }
 
 impl Connection {
@@ -122,26 +147,22 @@ impl Connection {
         id: OnceLock<Result<ConnectionId, Error>>,
         user: Option<Id>,
     ) -> Self {
-        let reason = Mutex::new(CloseReason::Done);
+        let farewell = Mutex::new(Farewell::Done);
         let link = Arc::new(Link {
             handle,
             target,
             id,
-            reason,
+            farewell,
         });
         Self {
-            sender: Sender {
-                link: link.clone(),
-                interrupted: false,
-            },
-            receiver: Receiver {
-                link,
-                partial: Vec::new(),
-                unread: None,
-                position: None,
-            },
+            sender: Sender::new(link.clone()),
+            receiver: Receiver::new(link),
             user,
         }
+    }
+
+    pub(super) fn id(&self) -> Option<ConnectionId> {
+        self.sender.link.id()
     }
 
     /// The user, whom a server has authenticated. `None` means anonymous.
@@ -151,10 +172,8 @@ impl Connection {
 
     /// How the connection's tunnel is doing, once the connection has been used.
     pub fn stats(&self) -> Option<Stats> {
-        let link = &self.sender.link;
-        let id = link.id.get()?.as_ref().ok()?;
-        link.handle
-            .update(|state, _| state.endpoint.stats(id.tunnel()))
+        let (handle, id) = (&self.sender.link.handle, self.id()?);
+        handle.update(|state, _| state.endpoint.stats(id.tunnel()))
     }
 
     /// Waits until the server has admitted the connection. Sending need not wait for that.
@@ -181,14 +200,13 @@ impl Connection {
         self.receiver.recv().await
     }
 
-    /// Closes the connection so that the peer gets [`Error::Failed`].
-    pub fn fail(self) {
-        self.close_with(CloseReason::Failed);
+    /// Closes the connection so that the peer gets [`Error::Failed`], with this text.
+    pub fn fail(self, text: impl Display) {
+        self.close_with(Farewell::Failed(text.to_string().into()));
     }
 
-    /// Sets what the peer is told when the connection is dropped.
-    pub(super) fn close_with(&self, reason: CloseReason) {
-        *lock(&self.sender.link.reason) = reason;
+    pub(super) fn close_with(&self, farewell: Farewell) {
+        *lock(&self.sender.link.farewell) = farewell;
     }
 
     /// The two halves, to use at the same time.
@@ -199,153 +217,5 @@ impl Connection {
     /// The two halves, to give to two tasks. The connection closes when both are dropped.
     pub fn into_split(self) -> (Sender, Receiver) {
         (self.sender, self.receiver)
-    }
-}
-
-impl Sender {
-    /// Queues one message, and waits only for room. The peer gets it whole and once, and in order with
-    /// the other messages of the tunnel.
-    ///
-    /// If this is cancelled halfway, nothing more can be sent on the connection.
-    pub async fn send(&mut self, message: impl AsRef<[u8]>) -> Result<(), Error> {
-        let mut rest = message.as_ref();
-        self.check_message(rest)?;
-        while !self.send_part(&mut rest).await? {}
-        Ok(())
-    }
-
-    pub(super) fn check_message(&self, message: &[u8]) -> Result<(), Error> {
-        self.check_whole()?;
-        match message.len() <= self.link.handle.max_message_len {
-            true => Ok(()),
-            false => Err(Error::NotDelivered(Cause::TooLarge)),
-        }
-    }
-
-    /// Queues some of a message, and returns whether that was the last of it.
-    pub(super) async fn send_part(&mut self, rest: &mut &[u8]) -> Result<bool, Error> {
-        let write = |state: &mut State, now, id| state.endpoint.write(now, id, rest, true);
-        let written = poll_fn(|cx| self.poll_writable(cx, write)).await?;
-        *rest = &rest[written..];
-        self.interrupted = !rest.is_empty();
-        Ok(rest.is_empty())
-    }
-
-    /// Says that nothing more will be sent. The peer can still send.
-    pub fn finish(&mut self) -> Result<(), Error> {
-        self.check_whole()?;
-        let finished = self
-            .link
-            .with(|state, _, id| Poll::Ready(state.endpoint.finish(id)));
-        if let Poll::Ready(Err(error)) = finished {
-            Err(error)
-        } else {
-            Ok(())
-        }
-    }
-
-    fn check_whole(&self) -> Result<(), Error> {
-        match self.interrupted {
-            true => Err(Error::NotDelivered(Cause::Interrupted)),
-            false => Ok(()),
-        }
-    }
-
-    fn poll_writable<T>(
-        &self,
-        cx: &Context<'_>,
-        act: impl FnOnce(&mut State, Instant, ConnectionId) -> Poll<Result<T, Error>>,
-    ) -> Poll<Result<T, Error>> {
-        self.link.with(|state, now, id| {
-            let result = act(state, now, id);
-            if result.is_pending() {
-                state.writers.insert(id, cx.waker().clone());
-            }
-            result
-        })
-    }
-}
-
-impl Receiver {
-    /// The next message, or `None` once the peer has finished or closed the connection. What a peer
-    /// wrote as a stream is one message, which ends with its shutdown.
-    ///
-    /// Cancelling this loses nothing. A message past the limit in the [`Settings`](crate::Settings)
-    /// closes the connection.
-    pub async fn recv(&mut self) -> Result<Option<Bytes>, Error> {
-        loop {
-            if let Poll::Ready(message) = self.recv_part().await? {
-                return Ok(message);
-            }
-        }
-    }
-
-    /// How much of the next message has been taken.
-    pub(super) fn partial_len(&self) -> usize {
-        self.partial.len()
-    }
-
-    /// Takes one piece, and is ready if that settles what [`recv`](Self::recv) returns.
-    pub(super) async fn recv_part(&mut self) -> Result<Poll<Option<Bytes>>, Error> {
-        let piece = match poll_fn(|cx| self.poll_piece(cx)).await {
-            Ok(None) | Err(Error::OutcomeUnknown(Cause::Closed)) if self.partial.is_empty() => {
-                return Ok(Poll::Ready(None));
-            }
-            Ok(None) => return Ok(Poll::Ready(Some(mem::take(&mut self.partial).into()))),
-            Ok(Some(piece)) => piece,
-            Err(error) => return Err(error),
-        };
-        if self.partial.len() + piece.bytes.len() > self.link.handle.max_message_len {
-            self.link.close(CloseReason::TooLarge);
-            self.partial = Vec::new();
-            return Err(Error::OutcomeUnknown(Cause::TooLarge));
-        }
-        if piece.position.is_some() && self.partial.is_empty() {
-            return Ok(Poll::Ready(Some(piece.bytes)));
-        }
-        self.partial.extend_from_slice(&piece.bytes);
-        Ok(piece.position.map_or(Poll::Pending, |_| {
-            Poll::Ready(Some(mem::take(&mut self.partial).into()))
-        }))
-    }
-
-    /// The next piece of a message or a stream, without a copy, or `None` once the peer has finished.
-    pub async fn recv_piece(&mut self) -> Result<Option<Piece>, Error> {
-        self.unread_partial();
-        poll_fn(|cx| self.poll_piece(cx)).await
-    }
-
-    /// Puts back what a cancelled [`recv`](Self::recv) had taken.
-    fn unread_partial(&mut self) {
-        if !self.partial.is_empty() {
-            let bytes = mem::take(&mut self.partial).into();
-            self.unread = Some(Piece {
-                bytes,
-                position: None,
-            });
-        }
-    }
-
-    /// The place of the last message received in the order of its tunnel, counted over all connections.
-    pub fn position(&self) -> Option<u64> {
-        self.position
-    }
-
-    fn poll_piece(&mut self, cx: &Context<'_>) -> Poll<Result<Option<Piece>, Error>> {
-        if let Some(piece) = self.unread.take() {
-            return Poll::Ready(Ok(Some(piece)));
-        }
-        let piece = ready!(self.link.with(|state, now, id| {
-            let piece = state.endpoint.read(now, id);
-            if piece.is_pending() {
-                state.readers.insert(id, cx.waker().clone());
-            }
-            piece
-        }))?;
-        self.position = piece
-            .as_ref()
-            .and_then(|piece| piece.position)
-            .or(self.position);
-        Poll::Ready(Ok(piece))
     }
 }

@@ -13,14 +13,19 @@ use crate::proto::Event;
 const CONNECTIONS: usize = 3;
 const MESSAGES: usize = 60;
 
-/// The only 4-byte value that an endpoint draws is its first sequence number.
+/// A client draws its first sequence number alone, and a server among the 52 bytes for a tunnel.
 #[derive(Debug)]
 struct NearTheWrap(Arc<dyn Random>);
 
 impl Random for NearTheWrap {
     fn fill(&self, bytes: &mut [u8]) {
         self.0.fill(bytes);
-        if let [a, b, c, d] = bytes {
+        let start = if bytes.len() == 52 {
+            40..44
+        } else {
+            0..bytes.len()
+        };
+        if let [a, b, c, d] = &mut bytes[start] {
             (*a, *b, *c, *d) = (0xff, 0xff, 0xff, *d | 0x80);
         }
     }
@@ -183,7 +188,7 @@ fn run(seed: u64) {
     sim.run_for(200 * SECOND);
     for endpoint in [&sim.client, &sim.server] {
         let left = (
-            endpoint.tunnels(),
+            endpoint.tunnel_count(),
             endpoint.table.len(),
             endpoint.shared.routes.len(),
             endpoint.shared.reordered,

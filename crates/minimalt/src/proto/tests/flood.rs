@@ -79,7 +79,7 @@ fn under_a_flood_unsolved_puzzles_cost_no_state_and_a_real_client_connects() {
     assert_eq!(state(&sim.server), [11, 55, 1, 0]);
 
     sim.run_for(11 * SECOND);
-    assert_eq!(sim.server.tunnels(), 1);
+    assert_eq!(sim.server.tunnel_count(), 1);
     sim.server.accept("any").unwrap();
     let connection = sim.establish();
     sim.assert_carries(connection);

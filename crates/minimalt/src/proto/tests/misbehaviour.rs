@@ -4,40 +4,18 @@ use firstflight_session::delivery::Verdict;
 
 use super::*;
 use crate::{
-    Cause, Destination,
+    Cause,
     directory::Names,
     exchange::UserKeys,
     tunnel::{Control, Tid, authenticator_context},
 };
 
-fn rpc(connection: u32, function: u8, arguments: &[u8]) -> Vec<u8> {
-    [
-        &connection.to_be_bytes()[..],
-        &[function],
-        &(arguments.len() as u16).to_be_bytes(),
-        arguments,
-    ]
-    .concat()
-}
-
-/// A packet's plaintext, `ahead` sequence numbers after the client's own.
-fn plaintext(sim: &mut Sim, tunnel: TunnelId, ahead: u32, ack: u32, rest: &[u8]) -> Vec<u8> {
-    let number = channel(&mut sim.client, tunnel)
-        .transport
-        .next_number()
-        .wrapping_add(ahead);
-    [&number.to_be_bytes()[..], &ack.to_be_bytes(), rest].concat()
-}
-
-fn deliver(sim: &mut Sim, tunnel: TunnelId, plaintext: &[u8]) {
-    let mut packet = epoch(&mut sim.client, tunnel).seal_plaintext(plaintext);
-    sim.server.receive(sim.now(), host(1).into(), &mut packet);
-}
-
 #[test]
 fn an_authenticator_copied_to_another_tunnel_or_connection_is_refused() {
     let (mut sim, alice) = (Sim::new(), Identity::from_seed(&[2; 32]));
-    sim.server.listen("known", Policy::known([alice.id()]));
+    sim.server
+        .listen("known", Policy::known([alice.id()]))
+        .unwrap();
     let (own, other) = (sim.establish().0.tunnel, sim.establish().0.tunnel);
     let key = UserKeys::default()
         .at_client(&alice, &sim.server.record().unwrap().chain().into())
@@ -113,29 +91,16 @@ fn each_violation_ends_its_tunnel_and_no_other() {
         let cause = sim.server.cause(theirs.tunnel).expect(complaint);
         assert!(cause.to_string().contains(complaint), "{cause}");
         assert_eq!(sim.client.cause(ours.tunnel), Some(Cause::Accused));
-        assert_eq!(sim.server.tunnels(), 1);
+        assert_eq!(sim.server.tunnel_count(), 1);
     }
     sim.assert_carries(bystander);
 }
 
 #[test]
 fn the_long_term_key_opens_no_connection() {
-    // A record that passes the long-term key off as ephemeral would make requests replayable.
-    let (mut sim, identity) = (Sim::new(), Identity::from_seed(&[1; 32]));
-    let real = sim.server.record().unwrap().clone();
-    let mut section = real.section(crate::VERSION).unwrap().to_vec();
-    section[1..33].copy_from_slice(identity.id().to_x25519().as_bytes());
-    let record =
-        firstflight_record::Record::builder(real.node_id(), 1, real.not_before(), real.not_after());
-    let record = record
-        .section(crate::VERSION, section)
-        .sign(&identity.into())
-        .unwrap();
-
-    let tunnel = sim.client.connect(
-        sim.now(),
-        &Destination::from(record).with_addresses([host(0)]),
-    );
+    // Otherwise a record that passes it off as ephemeral would make requests replayable.
+    let mut sim = Sim::new();
+    let tunnel = connect_to_long_term_key(&mut sim);
     sim.client.open(sim.now(), tunnel, "any", None).unwrap();
     sim.run_for(SECOND);
     assert_eq!(sim.client.cause(tunnel), Some(Cause::Accused));

@@ -1,6 +1,7 @@
 //! Two endpoints on a modelled link, in virtual time, for the tests that must look inside them.
 
 mod chaos;
+mod ending;
 mod flood;
 mod misbehaviour;
 mod rekey;
@@ -11,7 +12,7 @@ use std::{
     time::{Duration, Instant},
 };
 
-use firstflight_record::Identity;
+use firstflight_record::{Identity, Record};
 use firstflight_testkit::{Link, TestClock, Wire};
 
 use super::{ConnectionId, Endpoint, TunnelId};
@@ -57,7 +58,7 @@ impl Sim {
         };
         let mut server =
             Endpoint::server(start, Identity::from_seed(&[1; 32]), settings(0)).unwrap();
-        server.listen("any", Policy::anonymous());
+        server.listen("any", Policy::anonymous()).unwrap();
         Self {
             client: Endpoint::client(start, settings(1)),
             wire: Wire::new(seed, link),
@@ -181,4 +182,40 @@ impl Dice {
     fn bytes(&self, len: usize) -> Vec<u8> {
         self.0.bytes(len)
     }
+}
+
+fn rpc(connection: u32, function: u8, arguments: &[u8]) -> Vec<u8> {
+    [
+        &connection.to_be_bytes()[..],
+        &[function],
+        &(arguments.len() as u16).to_be_bytes(),
+        arguments,
+    ]
+    .concat()
+}
+
+/// A packet's plaintext, `ahead` sequence numbers after the client's own.
+fn plaintext(sim: &mut Sim, tunnel: TunnelId, ahead: u32, ack: u32, rest: &[u8]) -> Vec<u8> {
+    let number = channel(&mut sim.client, tunnel)
+        .transport
+        .next_number()
+        .wrapping_add(ahead);
+    [&number.to_be_bytes()[..], &ack.to_be_bytes(), rest].concat()
+}
+
+fn deliver(sim: &mut Sim, tunnel: TunnelId, plaintext: &[u8]) {
+    let mut packet = epoch(&mut sim.client, tunnel).seal_plaintext(plaintext);
+    sim.server.receive(sim.now(), host(1).into(), &mut packet);
+}
+
+fn connect_to_long_term_key(sim: &mut Sim) -> TunnelId {
+    let identity = Identity::from_seed(&[1; 32]);
+    let real = sim.server.record().unwrap().clone();
+    let mut section = real.section(crate::VERSION).unwrap().to_vec();
+    section[1..33].copy_from_slice(identity.id().to_x25519().as_bytes());
+    let record = Record::builder(real.node_id(), 1, real.not_before(), real.not_after())
+        .addresses([host(0)])
+        .section(crate::VERSION, section)
+        .sign(&identity.into());
+    sim.client.connect(sim.now(), &record.unwrap().into())
 }

@@ -13,11 +13,11 @@ use self::rekey::Rekeying;
 use super::{
     Channel, Connections, Cx,
     caller::Caller,
+    control::{AUTHENTICATOR_OFFSET, Control, MAX_NAME_LEN, authenticator_context},
     dial::{Dial, Unbound},
     earliest,
     packet::{Header, Notice, Tid},
     puzzle::Solution,
-    rpc::{AUTHENTICATOR_OFFSET, Control, MAX_NAME_LEN, authenticator_context},
     scout::Scout,
 };
 use crate::{

@@ -32,7 +32,7 @@ impl ServerTunnel {
     ) -> Result<(), Violation> {
         let settings = cx.settings();
         if self.channel.transport.outgoing.held()
-            > settings.tunnel_buffer + ANSWER_SLACK + 128 * settings.max_connections
+            > settings.tunnel_buffer + ANSWER_SLACK + 384 * settings.max_connections
         {
             return Err(Violation(
                 "it asks for answers and does not acknowledge them",

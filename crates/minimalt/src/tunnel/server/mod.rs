@@ -8,8 +8,8 @@ use std::time::{Duration, Instant};
 use firstflight_session::{Secret, Side};
 
 use super::{
-    Channel, Connections, Cx, Route, earliest, epoch::Epoch, keys::Opened, packet::Header,
-    path::Path, rpc::Control,
+    Channel, Connections, Control, Cx, Route, earliest, epoch::Epoch, keys::Opened, packet::Header,
+    path::Path,
 };
 use crate::{
     Cause,
@@ -47,6 +47,7 @@ pub(crate) struct ServerTunnel {
     puzzle_at: Option<Instant>,
     credit: u8,
     gave_verdict: bool,
+    opened_at: Instant,
 }
 
 impl ServerTunnel {
@@ -55,14 +56,16 @@ impl ServerTunnel {
         route: Route,
         epoch: Box<Epoch>,
         binding: Option<Secret>,
+        random: [u8; 12],
     ) -> Self {
-        let mut channel = Channel::new(cx, Side::Server);
+        let [a, b, c, d, token @ ..] = random;
+        let mut channel = Channel::new(cx, Side::Server, [a, b, c, d]);
         channel.install(cx, epoch);
         let first_rekey = cx.now + FIRST_REKEY.min(cx.settings().rekey_interval);
         Self {
             channel,
             connections: Connections::default(),
-            path: Path::new(route, cx.env()),
+            path: Path::new(route, token),
             binding,
             share: None,
             share_at: first_rekey,
@@ -72,6 +75,7 @@ impl ServerTunnel {
             puzzle_at: None,
             credit: 1,
             gave_verdict: false,
+            opened_at: cx.now,
         }
     }
 
@@ -102,10 +106,22 @@ impl ServerTunnel {
             }),
         };
         let Some(opened) = opened else { return known };
+        self.take(cx, responder, from, len, opened);
+        true
+    }
+
+    /// Takes a packet of `len` bytes that has been opened.
+    pub(crate) fn take(
+        &mut self,
+        cx: &mut Cx<'_>,
+        responder: &mut Responder,
+        from: Route,
+        len: usize,
+        opened: Opened<'_>,
+    ) {
         if let Err(violation) = self.run(cx, responder, from, len, opened) {
             self.channel.reject(cx, violation);
         }
-        true
     }
 
     fn run(
@@ -221,7 +237,11 @@ impl ServerTunnel {
             self.binding.is_some() && self.path.was_proven(),
             self.puzzle_at,
         ) {
-            (false, _) => Some(self.channel.heard_at + settings.connect_timeout),
+            // Such a tunnel gets no puzzles, so it cannot be kept open just by sending.
+            (false, _) => Some(
+                (self.channel.heard_at + settings.connect_timeout)
+                    .min(self.opened_at + settings.timeout.max(settings.connect_timeout)),
+            ),
             (true, Some(posed)) => Some(posed + settings.timeout),
             (true, None) => {
                 Some(self.channel.heard_at + settings.liveness_interval + 2 * settings.timeout)
