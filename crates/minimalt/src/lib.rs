@@ -61,8 +61,8 @@ pub use firstflight_session::{
 
 pub use self::{
     driver::{BoxError, Client, Connection, Listener, Receiver, Request, Sender, Server, Tunnel},
-    error::{Cause, Error, Refusal},
-    exchange::{Policy, SetupError},
+    error::{Cause, Error, Refusal, SetupError},
+    exchange::Policy,
     session::{ClientConfig, RecordSection, ServerConfig},
     settings::Settings,
     tunnel::Destination,

@@ -5,14 +5,14 @@
 
 use std::{
     io::ErrorKind::{ConnectionRefused, ConnectionReset, WouldBlock},
-    pin::{Pin, pin},
+    pin::Pin,
     sync::Arc,
     task::{Context, Poll},
     time::{Duration, Instant},
 };
 
 use quinn::AsyncUdpSocket;
-use tokio::time::Sleep;
+use tokio::{runtime::RuntimeFlavor, task::yield_now, time::Sleep};
 
 use super::{Shared, io::Io};
 use crate::{Cause, proto::Transmit, tunnel::earliest};
@@ -34,9 +34,16 @@ pub(super) struct PacketLoop {
     drop_at: Option<Instant>,
     /// When to receive again after an error, since the socket will not say.
     retry_at: Option<Instant>,
-    is_paused: bool,
+    pause: Option<Pause>,
     timer: Pin<Box<Sleep>>,
     _stop: Stop,
+}
+
+enum Pause {
+    Requeued,
+    Yielded {
+        _until: Pin<Box<dyn Future<Output = ()> + Send>>,
+    },
 }
 
 /// Fails whatever still waits when the loop ends, as it does when its runtime shuts down.
@@ -62,7 +69,7 @@ impl PacketLoop {
             unsent: None,
             drop_at: None,
             retry_at: None,
-            is_paused: false,
+            pause: None,
             timer: Box::pin(tokio::time::sleep_until(tokio::time::Instant::now())),
             _stop: Stop(shared.clone()),
             shared,
@@ -105,13 +112,27 @@ impl PacketLoop {
     }
 
     /// Lets the tasks that have just been woken run first. Returns whether it must wait for that.
-    fn pause(&self, cx: &mut Context<'_>) -> bool {
+    fn pause(&mut self, cx: &mut Context<'_>) -> bool {
         let mut state = crate::lock(&self.shared.state);
-        let pauses = std::mem::take(&mut state.has_woken) && state.endpoint.may_transmit();
-        state.packet_loop.take_if(|_| pauses);
+        if !(std::mem::take(&mut state.has_woken) && state.endpoint.may_transmit()) {
+            return false;
+        }
+        state.packet_loop = None;
         drop(state);
-        // One poll is enough to have this task woken when the others have had their turn.
-        pauses && pin!(tokio::task::yield_now()).poll(cx).is_pending()
+        if self.shared.runtime.runtime_flavor() == RuntimeFlavor::CurrentThread {
+            // Only this lets the future in `block_on` go first.
+            let mut pause = Box::pin(yield_now());
+            self.pause = pause
+                .as_mut()
+                .poll(cx)
+                .is_pending()
+                .then_some(Pause::Yielded { _until: pause });
+        } else {
+            // Another worker can take this task then, should a handler block this one.
+            cx.waker().wake_by_ref();
+            self.pause = Some(Pause::Requeued);
+        }
+        self.pause.is_some()
     }
 
     /// Returns whether there may be more to send.
@@ -168,17 +189,11 @@ impl Future for PacketLoop {
     fn poll(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<()> {
         let this = &mut *self;
         // The turn after a pause only sends. It may have used up a wake-up from the socket.
-        let mut again = match std::mem::take(&mut this.is_paused) {
-            true => true,
-            false => {
-                let more = this.receive(cx);
-                if this.pause(cx) {
-                    this.is_paused = true;
-                    return Poll::Pending;
-                }
-                more
-            }
-        };
+        let resumes = this.pause.take().is_some();
+        let mut again = resumes || this.receive(cx);
+        if !resumes && this.pause(cx) {
+            return Poll::Pending;
+        }
         if this.timer.is_elapsed() {
             this.shared.update(|state, now| {
                 state.packet_loop = None;

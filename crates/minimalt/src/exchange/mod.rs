@@ -22,7 +22,6 @@ pub(crate) use self::{
     keyring::{KeyLimits, Keyring},
     section::Section,
 };
-pub use crate::error::SetupError;
 
 /// What carries the exchange.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
