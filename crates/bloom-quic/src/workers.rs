@@ -74,7 +74,11 @@ fn lower_priority(niceness: i32) {
 impl Workers for ThreadPools {
     fn spawn(&self, priority: Priority, job: Job) {
         match priority {
-            Priority::Foreground => FOREGROUND.spawn_fifo(job),
+            Priority::Foreground => FOREGROUND.spawn_fifo(|| {
+                job();
+                // Linux may otherwise keep a woken thread waiting for its next tick, 4 ms away.
+                std::thread::yield_now();
+            }),
             Priority::Background => BACKGROUND.spawn_fifo(job),
         }
     }

@@ -97,21 +97,25 @@ impl Acceptor {
         ))
     }
 
-    /// Starts on `incoming`, of any handshake. Call it in order of arrival, and spawn the futures.
+    /// Takes `incoming`, of any handshake. Call it in order of arrival, and spawn the futures. No work
+    /// starts until one is polled.
     ///
     /// The result is `None` if the client was sent a Retry, or its first packet was unusable.
     pub fn accept(
         &self,
         incoming: Incoming,
     ) -> impl Future<Output = Option<Connecting>> + Send + use<> {
+        let hello = self.gate.hello(&incoming);
+        let hello = hello.filter(|hello| hello.version == VERSION);
+        self.clone()
+            .admit(incoming, hello.map(|hello| hello.message))
+    }
+
+    async fn admit(self, incoming: Incoming, hello: Option<Bytes>) -> Option<Connecting> {
         let prefix = Prefix::from(incoming.remote_address().ip());
-        let hello = self
-            .gate
-            .hello(&incoming)
-            .filter(|hello| hello.version == VERSION);
         let intent = hello
             .as_ref()
-            .and_then(|hello| Some(Hello::decode(&hello.message).ok()?.intent));
+            .and_then(|hello| Some(Hello::decode(hello).ok()?.intent));
         let punctures = intent.as_ref().is_some_and(Intent::punctures);
         let is_offer = matches!(intent, Some(Intent::Kem(_)));
 
@@ -120,22 +124,19 @@ impl Acceptor {
             || (punctures && lock(&self.doorman).trusts_unvalidated(prefix, now));
         let opening = hello
             .filter(|_| is_offer && is_admitted)
-            .and_then(|hello| self.open(hello.message, prefix));
-        let admitted = is_admitted.then(|| self.admitted.clone());
+            .and_then(|hello| self.open(hello, prefix));
 
-        async move {
-            let connecting = match (opening, admitted) {
-                (Some(opening), _) => incoming.accept_with(opening.await?),
-                (None, Some(admitted)) => incoming.accept_with(admitted),
-                (None, None) if punctures => {
-                    super::telemetry::sent_retry();
-                    drop(incoming.retry());
-                    return None;
-                }
-                (None, None) => incoming.accept(),
-            };
-            connecting.inspect_err(super::telemetry::unusable).ok()
-        }
+        let connecting = match opening {
+            Some(opening) => incoming.accept_with(opening.await?),
+            None if is_admitted => incoming.accept_with(self.admitted),
+            None if punctures => {
+                super::telemetry::sent_retry();
+                drop(incoming.retry());
+                return None;
+            }
+            None => incoming.accept(),
+        };
+        connecting.inspect_err(super::telemetry::unusable).ok()
     }
 
     /// Stands in for [`Incoming::refuse`].

@@ -22,7 +22,8 @@ use super::{
     Server, Shared,
     access::{Access, Callback, ListSource},
     hosts::Places,
-    listener::Listener,
+    listener::{Listener, MAX_HANDSHAKES},
+    pace::Pace,
     resets,
 };
 #[cfg(feature = "dns")]
@@ -32,7 +33,7 @@ use crate::{Certificate, SetupError, diagnostics::Diagnostics, protocol, socket,
 /// The most connections that wait for [`Server::accept`]. Others wait behind them, within their limit.
 const ACCEPT_QUEUE: usize = 64;
 /// The most first packets that wait for the listener, and the most bytes that wait behind them.
-const MAX_INCOMING: usize = 4096;
+const MAX_INCOMING: usize = MAX_HANDSHAKES + 1024;
 const MAX_INCOMING_BYTES: u64 = 8 << 20;
 /// How long `bind` waits for the first record.
 const FIRST_RECORD: Duration = Duration::from_secs(5);
@@ -58,7 +59,9 @@ pub struct ServerBuilder {
     pub(super) post_quantum: bool,
     pub(super) keys: KeyPolicy,
     pub(super) time_window: Option<Duration>,
+    pub(super) ticket_lifetime: Option<Duration>,
     admission: Admission,
+    handshake_share: f64,
     pub(super) ratchet: RatchetPolicy,
     list: Option<ListSource>,
     callback: Option<Callback>,
@@ -84,7 +87,9 @@ impl ServerBuilder {
             post_quantum: false,
             keys: KeyPolicy::default(),
             time_window: None,
+            ticket_lifetime: None,
             admission: Admission::default(),
+            handshake_share: 0.15,
             ratchet: RatchetPolicy::default(),
             list: None,
             callback: None,
@@ -221,9 +226,26 @@ impl ServerBuilder {
         self
     }
 
+    /// Sets how long a client can go on from ticket to ticket. The default is 12 hours.
+    pub fn ticket_lifetime(mut self, lifetime: Duration) -> Self {
+        self.ticket_lifetime = Some(lifetime);
+        self
+    }
+
     /// Sets the limits on first contacts.
     pub fn admission(mut self, admission: Admission) -> Self {
         self.admission = admission;
+        self
+    }
+
+    /// Limits the time spent on the first step of handshakes, as a share of up to four of the
+    /// runtime's threads. That step is about a third of a short connection's work. Past the limit,
+    /// hosts take turns.
+    ///
+    /// The default of 0.15 keeps established connections quick during a flood. Raise it, up to 1, if
+    /// the rate of new connections matters more.
+    pub fn handshake_share(mut self, share: f64) -> Self {
+        self.handshake_share = share;
         self
     }
 
@@ -333,6 +355,7 @@ impl ServerBuilder {
             .check(self.env.clock.wall())
             .map_err(SetupError::invalid)?;
         protocol::check_alpns(&self.alpns)?;
+        let pace = Pace::new(self.handshake_share)?;
         self.diagnostics.start(&mut self.transport);
         let address = socket.local_addr().map_err(SetupError::Socket)?;
         let state = match (state, &self.state_parent) {
@@ -388,6 +411,7 @@ impl ServerBuilder {
             access,
             connections: connections.clone(),
             places: Places::new(self.limits.connections as usize),
+            pace,
             queue,
         };
         let mut tasks = vec![

@@ -82,6 +82,9 @@ impl ServerBuilder {
         if let Some(window) = self.time_window {
             config = config.with_time_window(window);
         }
+        if let Some(lifetime) = self.ticket_lifetime {
+            config = config.with_ticket_lifetime(lifetime);
+        }
         match state {
             Some(state) => config.with_state_dir(state),
             None => config,

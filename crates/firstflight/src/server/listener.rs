@@ -1,10 +1,15 @@
 //! Takes each connection from its first packet to the application, or to an authenticated refusal.
 
-use std::{sync::Arc, time::Duration};
+use std::{
+    pin::Pin,
+    sync::Arc,
+    task::{Context, Poll, Waker},
+    time::Duration,
+};
 
 use bloom_quic::Acceptor;
 use firstflight_session::adapter::Negotiated;
-use quinn::{Connecting, Endpoint};
+use quinn::{Connecting, Endpoint, Incoming};
 use tokio::{
     sync::{OwnedSemaphorePermit, Semaphore, mpsc},
     task::JoinSet,
@@ -15,30 +20,42 @@ use tracing::Instrument;
 use super::{
     access::Access,
     hosts::{Host, Place, Places},
+    lobby::Lobby,
+    pace::Pace,
 };
 use crate::{
     Cause, Connection, EarlyStatus, Handshake, connection::Settled, protocol::Close, task::Task,
     telemetry,
 };
 
-/// From this many handshakes in progress on, the listener lets other tasks run after each new one.
-/// A burst then waits in quinn's queue, and not on the runtime ahead of established connections.
+/// From this many handshakes on, waiting or in progress, the listener lets other tasks run after
+/// each of its steps.
 const YIELD_ABOVE: usize = 64;
 /// From this many on, a client must first prove its address with a Retry.
 const RETRY_ABOVE: usize = 512;
 /// From this many on, new clients are refused.
-const MAX_HANDSHAKES: usize = 4096;
+pub(super) const MAX_HANDSHAKES: usize = 4096;
 /// The time for a handshake, its authorisation, and its wait for the application together.
 const HANDSHAKE_TIMEOUT: Duration = Duration::from_secs(10);
 
 /// The semaphore lets a shutdown wait for every connection, and the place is its host's.
 type Permit = (OwnedSemaphorePermit, Place);
 
+/// A client that has its places, and whose handshake has yet to start.
+struct Arrival {
+    /// Its first poll starts the handshake.
+    accepting: Pin<Box<dyn Future<Output = Option<Connecting>> + Send>>,
+    turn: Place,
+    permit: Option<Permit>,
+    span: tracing::Span,
+}
+
 pub(super) struct Listener {
     pub(super) acceptor: Acceptor,
     pub(super) access: Access,
     pub(super) connections: Arc<Semaphore>,
     pub(super) places: Places,
+    pub(super) pace: Pace,
     /// It is closed when the server starts to shut down.
     pub(super) queue: mpsc::Sender<Connection>,
 }
@@ -46,42 +63,82 @@ pub(super) struct Listener {
 impl Listener {
     pub(super) async fn run(self, endpoint: Endpoint) {
         let listener = Arc::new(self);
-        let (mut handshakes, turns) = (JoinSet::new(), Places::new(MAX_HANDSHAKES));
+        let turns = Places::new(MAX_HANDSHAKES);
+        let (mut waiting, mut started) = (Lobby::new(), JoinSet::new());
         loop {
-            let incoming = tokio::select! {
+            let load = waiting.len() + started.len();
+            tokio::select! {
                 biased;
-                Some(_) = handshakes.join_next() => continue,
-                incoming = endpoint.accept() => incoming,
-            };
-            let Some(incoming) = incoming else { return };
-            if handshakes.len() >= RETRY_ABOVE && !incoming.remote_address_validated() {
-                telemetry::sent_retry();
-                drop(incoming.retry());
-                continue;
-            }
-            let host = Host::from(incoming.remote_address().ip());
-            let turn = turns.take(host);
-            // While it shuts down, the server answers only to say so, which needs no permit.
-            let permit = listener.connections.clone().try_acquire_owned().ok();
-            let permit = permit.zip(listener.places.take(host));
-            if turn.is_none() || (permit.is_none() && !listener.queue.is_closed()) {
-                telemetry::turned_away(Close::Busy);
-                listener.acceptor.refuse(incoming);
-                continue;
-            }
-            let span = tracing::debug_span!("accept", remote = %incoming.remote_address());
-            let (listener, accepting) = (listener.clone(), listener.acceptor.accept(incoming));
-            handshakes.spawn(
-                async move {
-                    let _turn = turn;
-                    listener.handshake(accepting.await?, permit).await
+                Some(_) = started.join_next() => continue,
+                () = listener.pace.ready(), if waiting.len() > 0 => {
+                    started.spawn(listener.start(waiting.pop().expect("one is waiting")));
                 }
-                .instrument(span),
-            );
-            if handshakes.len() >= YIELD_ABOVE {
+                incoming = endpoint.accept() => {
+                    let Some(incoming) = incoming else { return };
+                    let host = Host::from(incoming.remote_address().ip());
+                    if load >= RETRY_ABOVE && !incoming.remote_address_validated() {
+                        telemetry::sent_retry();
+                        drop(incoming.retry());
+                    } else if let Some(arrival) = listener.receive(incoming, host, &turns) {
+                        waiting.push(host, arrival);
+                    }
+                }
+            }
+            if load >= YIELD_ABOVE {
                 tokio::task::yield_now().await;
             }
         }
+    }
+
+    /// Refuses `incoming` unless its host may have another handshake, and another connection.
+    fn receive(
+        self: &Arc<Self>,
+        incoming: Incoming,
+        host: Host,
+        turns: &Places,
+    ) -> Option<Arrival> {
+        let turn = turns.take(host);
+        // While it shuts down, the server answers only to say so, which needs no permit.
+        let permit = self.connections.clone().try_acquire_owned().ok();
+        let permit = permit.zip(self.places.take(host));
+        if turn.is_none() || (permit.is_none() && !self.queue.is_closed()) {
+            telemetry::turned_away(Close::Busy);
+            self.acceptor.refuse(incoming);
+            return None;
+        }
+        let span = tracing::debug_span!("accept", remote = %incoming.remote_address());
+        let (listener, accepting) = (self.clone(), self.acceptor.accept(incoming));
+        Some(Arrival {
+            accepting: Box::pin(async move { listener.pace.charge(accepting).await }),
+            turn: turn?,
+            permit,
+            span,
+        })
+    }
+
+    /// Takes the first step now, so that its cost is known before the next handshake starts.
+    fn start(self: &Arc<Self>, arrival: Arrival) -> impl Future<Output = Option<()>> + use<> {
+        let Arrival {
+            mut accepting,
+            turn,
+            permit,
+            span,
+        } = arrival;
+        let first = span.in_scope(|| {
+            accepting
+                .as_mut()
+                .poll(&mut Context::from_waker(Waker::noop()))
+        });
+        let listener = self.clone();
+        async move {
+            let _turn = turn;
+            let connecting = match first {
+                Poll::Ready(connecting) => connecting,
+                Poll::Pending => accepting.await,
+            };
+            listener.handshake(connecting?, permit).await
+        }
+        .instrument(span)
     }
 
     async fn handshake(&self, mut connecting: Connecting, permit: Option<Permit>) -> Option<()> {

@@ -6,6 +6,8 @@ mod builder;
 mod handshakes;
 mod hosts;
 pub(crate) mod listener;
+mod lobby;
+mod pace;
 mod request;
 mod resets;
 mod serve;

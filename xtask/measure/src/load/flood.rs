@@ -22,7 +22,7 @@ use super::{
 };
 use crate::{
     report::{Report, Table, progress, quantile},
-    sys,
+    sys::{self, Half},
 };
 
 /// The size of a default server's second key. Its first would be full, and cheap to flood, at once.
@@ -46,11 +46,37 @@ enum Flood {
     Junk,
 }
 
-const FLOODS: [(Flood, &str, f64); 4] = [
-    (Flood::None, "no flood", 0.0),
-    (Flood::Abandoned, "abandoned first flights", 4.0),
-    (Flood::Completed, "completed first contacts", 3.0),
-    (Flood::Junk, "junk", 20.0),
+#[derive(Clone, Copy, PartialEq)]
+enum Cores {
+    /// The server has half, as if its clients were on another machine. There the flood runs last, so
+    /// that it delays no ping by itself.
+    Apart,
+    /// The flood also competes with the server and with the pings for every core.
+    Shared,
+}
+
+/// Each with its rate, in multiples of what all cores together decapsulate.
+const FLOODS: [(Flood, Cores, &str, f64); 5] = [
+    (Flood::None, Cores::Apart, "no flood", 0.0),
+    (
+        Flood::Abandoned,
+        Cores::Apart,
+        "abandoned first flights",
+        4.0,
+    ),
+    (
+        Flood::Completed,
+        Cores::Apart,
+        "completed first contacts",
+        3.0,
+    ),
+    (Flood::Junk, Cores::Apart, "junk", 20.0),
+    (
+        Flood::Completed,
+        Cores::Shared,
+        "completed, on shared cores",
+        3.0,
+    ),
 ];
 
 pub(super) fn run(report: &mut Report, size: Size) -> Result<()> {
@@ -77,9 +103,9 @@ pub(super) fn run(report: &mut Report, size: Size) -> Result<()> {
         ],
     );
     let mut results = Vec::new();
-    for (flood, name, multiple) in FLOODS {
+    for (flood, cores, name, multiple) in FLOODS {
         progress(format_args!("flood: {name}"));
-        let seen = endure(flood, multiple * capacity, size)?;
+        let seen = endure(flood, cores, multiple * capacity, size)?;
         let served = Vec::from_iter(seen.visitors.iter().flatten());
         let early = served
             .iter()
@@ -98,15 +124,15 @@ pub(super) fn run(report: &mut Report, size: Size) -> Result<()> {
             seen.recovery.as_secs_f64(),
         ];
         table.row(name, &row);
-        results.push((name, p99, seen));
+        results.push((name, cores, p99, seen));
     }
     report.table(&table);
-    for (name, p99, seen) in results.into_iter().skip(1) {
+    for (name, cores, p99, seen) in results.into_iter().skip(1) {
         report.figure(
             &format!("p99 ping during {name}"),
             p99,
             " ms",
-            size.aim(AtMost(5.0)),
+            size.aim(AtMost(5.0)).filter(|_| cores == Cores::Apart),
         );
         let budget = size.aim(AtMost(MEMORY_BUDGET));
         report.figure(
@@ -141,8 +167,19 @@ struct Seen {
     recovery: Duration,
 }
 
-fn endure(flood: Flood, per_second: f64, size: Size) -> Result<Seen> {
-    let node = Node::start(Kind::Keys(size.pick(CAPACITY, 256), 0.01))?;
+impl Cores {
+    fn run<T>(self, half: Half, work: impl FnOnce() -> Result<T>) -> Result<T> {
+        match self {
+            Self::Apart => sys::on_half(half, work)?,
+            Self::Shared => work(),
+        }
+    }
+}
+
+fn endure(flood: Flood, cores: Cores, per_second: f64, size: Size) -> Result<Seen> {
+    let kind = Kind::Keys(size.pick(CAPACITY, 256), 0.01);
+    let node = cores.run(Half::Server, || Node::start(kind))?;
+    let address = node.address;
     let seconds = size.pick(2.0, 0.04);
     let count = (per_second * seconds) as usize;
     let mut crowd = Crowd::new(Clients::FirstContact, &node)?;
@@ -152,7 +189,7 @@ fn endure(flood: Flood, per_second: f64, size: Size) -> Result<Seen> {
         at_once: usize::MAX,
         grace: Duration::from_secs(2),
     };
-    let send: Box<dyn FnOnce() -> Result<f64>> = match flood {
+    let send: Box<dyn FnOnce() -> Result<f64> + Send> = match flood {
         Flood::None => Box::new(|| {
             thread::sleep(Duration::from_secs_f64(seconds));
             Ok(0.0)
@@ -164,23 +201,31 @@ fn endure(flood: Flood, per_second: f64, size: Size) -> Result<Seen> {
         Flood::Abandoned => {
             crowd.prepare(plan.count)?;
             let flights = crowd.into_first_flights()?;
-            Box::new(|| pour(flights.into_iter(), node.address, per_second))
+            Box::new(|| pour(flights.into_iter(), address, per_second))
         }
         Flood::Junk => {
             crowd.prepare(1)?;
             let model = crowd.into_first_flights()?.remove(0);
             let junk = junk(model).take(count.min(20 * MAX_FLIGHTS));
-            Box::new(|| pour(junk, node.address, per_second))
+            Box::new(|| pour(junk, address, per_second))
         }
     };
 
     let (target, record) = (node.target()?, node.record()?);
-    let pings = visitor::pings(target.clone());
-    let visitors = Repeating::start(Duration::from_millis(50), async move || {
-        Ok(visitor::first_contact(&target, &record).await)
-    });
-    let rate = send()?;
-    let (pings, visitors) = (pings.stop()?, visitors.stop()?);
+    let (rate, pings, visitors) = cores.run(Half::Clients, || {
+        let pings = visitor::pings(target.clone());
+        let visitors = Repeating::start(Duration::from_millis(50), async move || {
+            Ok(visitor::first_contact(&target, &record).await)
+        });
+        let flood = || {
+            if cores == Cores::Apart {
+                sys::run_last()?;
+            }
+            send()
+        };
+        let rate = thread::scope(|scope| scope.spawn(flood).join()).expect("the flood panicked")?;
+        Ok((rate, pings.stop()?, visitors.stop()?))
+    })?;
     Ok(Seen {
         rate,
         pings,

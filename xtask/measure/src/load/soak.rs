@@ -28,6 +28,8 @@ const SEQUENCE_TIME: Duration = Duration::from_secs(300);
 const REST_TIME: Duration = Duration::from_secs(45);
 /// How many connections are opened, or closed, together.
 const BATCH: usize = 50;
+/// How many small waves come on each side of the large one.
+const SMALL_WAVES: u32 = 2;
 
 struct Soak {
     node: Node,
@@ -39,35 +41,49 @@ struct Soak {
 
 pub(super) fn run(report: &mut Report, size: Size) -> Result<()> {
     crate::runtime()?.block_on(async {
-        let node = Node::start(size.pick(Kind::Default, Kind::Keys(64, 0.01)))?;
+        let (in_sequence, at_once) = (size.pick(100_000, 300), size.pick(10_000, 100));
         let returning = Client::new()?;
         let ordinary = Client::builder().early_data(EarlyData::Never).build()?;
-        let columns = [
-            ("heap MB", 2),
-            ("resident MB", 1),
-            ("tasks", 0),
-            ("descriptors", 0),
-        ];
-        let mut soak = Soak {
-            target: node.target()?,
-            idle: [node.usage()?.tasks, Usage::now().tasks],
-            node,
-            table: Table::new("What each side holds", &columns),
-        };
-        let (in_sequence, at_once) = (size.pick(100_000, 300), size.pick(10_000, 100));
 
+        // Each small run has a new server, so that it too pays for its memory. They come before and
+        // after the large one, to cancel a drift in the machine's speed.
+        let small_sequence = async || {
+            let soak = Soak::start(size)?;
+            soak.sequence(&returning, in_sequence / 100).await?;
+            let cpu = soak.sequence(&returning, in_sequence / 10).await?;
+            soak.drain().await.map(|_| cpu)
+        };
+        let small_waves = async || {
+            let mut sum = Cost::default();
+            for _ in 0..SMALL_WAVES {
+                let mut soak = Soak::start(size)?;
+                let cost = soak.wave(&ordinary, at_once / 10).await?;
+                (sum.cpu, sum.heap) = (sum.cpu + cost.cpu, sum.heap + cost.heap);
+                soak.drain().await?;
+            }
+            anyhow::Ok(sum)
+        };
+
+        let earlier = small_sequence().await?;
+        let mut soak = Soak::start(size)?;
         soak.sequence(&returning, in_sequence / 100).await?;
         let before = soak.rest("after a warm-up").await?;
-        let tenth = soak.sequence(&returning, in_sequence / 10).await?;
-        let whole = tenth + soak.sequence(&returning, in_sequence / 10 * 9).await?;
+        let whole = soak.sequence(&returning, in_sequence).await?;
         let sequence = format!("{in_sequence} connections in sequence");
         let after_sequence = soak.rest(&format!("after {sequence}")).await?;
+        let tenth = (earlier + small_sequence().await?) / 2.0;
+
+        let earlier = small_waves().await?;
+        let large = soak.wave(&ordinary, at_once).await?;
+        let after_first = soak.rest(&format!("after {at_once} at once")).await?;
+        let later = small_waves().await?;
+        let small = Cost {
+            cpu: (earlier.cpu + later.cpu) / f64::from(2 * SMALL_WAVES),
+            heap: (earlier.heap + later.heap) / f64::from(2 * SMALL_WAVES),
+        };
 
         // quinn's and tokio's tables keep the size of their busiest moment, so it takes a second
         // wave to tell that from a leak.
-        let small = soak.wave(&ordinary, at_once / 10).await?;
-        let large = soak.wave(&ordinary, at_once).await?;
-        let after_first = soak.rest(&format!("after {at_once} at once")).await?;
         soak.wave(&ordinary, at_once).await?;
         let wave = format!("another {at_once} at once");
         let after_second = soak.rest(&format!("after {wave}")).await?;
@@ -97,12 +113,31 @@ pub(super) fn run(report: &mut Report, size: Size) -> Result<()> {
 }
 
 /// What a wave cost the server: seconds, and MB while all of it was open.
+#[derive(Default)]
 struct Cost {
     cpu: f64,
     heap: f64,
 }
 
 impl Soak {
+    fn start(size: Size) -> Result<Self> {
+        let node = Node::start(size.pick(Kind::Default, Kind::Keys(64, 0.01)))?;
+        // Its first key is no part of any run.
+        node.record()?;
+        let columns = [
+            ("heap MB", 2),
+            ("resident MB", 1),
+            ("tasks", 0),
+            ("descriptors", 0),
+        ];
+        Ok(Self {
+            target: node.target()?,
+            idle: [node.usage()?.tasks, Usage::now().tasks],
+            node,
+            table: Table::new("What each side holds", &columns),
+        })
+    }
+
     /// Returns the server's CPU time, in seconds.
     async fn sequence(&self, client: &Client, count: usize) -> Result<f64> {
         let (started, before) = (Instant::now(), self.node.usage()?);

@@ -7,6 +7,8 @@ use std::{
     os::{fd::AsRawFd, unix::fs::OpenOptionsExt},
 };
 
+use rustix::thread::{CpuSet, sched_getaffinity, sched_setaffinity};
+
 /// Moves the calling thread to a new network namespace, whose one interface is a TUN device from
 /// `own` to `peer`, and returns the device.
 ///
@@ -59,4 +61,26 @@ pub(super) fn heap_in_use() -> usize {
     // SAFETY: it takes no argument, and locks each arena while it reads it.
     let heap = unsafe { libc::mallinfo2() };
     heap.uordblks + heap.hblkhd
+}
+
+/// Lets every other thread run before the calling one, and at once.
+pub(crate) fn run_last() -> io::Result<()> {
+    // SAFETY: all zeros is a valid `sched_param`, which the call only reads.
+    check(unsafe { libc::sched_setscheduler(0, libc::SCHED_IDLE, &std::mem::zeroed()) })
+}
+
+/// Runs `work` on half of the cores. The threads and processes that it starts stay there.
+pub(crate) fn on_half<T>(half: super::Half, work: impl FnOnce() -> T) -> io::Result<T> {
+    let all = sched_getaffinity(None)?;
+    let cores = Vec::from_iter((0..CpuSet::MAX_CPU).filter(|&core| all.is_set(core)));
+    let mut chosen = CpuSet::new();
+    let cores = match half {
+        super::Half::Server => &cores[..cores.len().div_ceil(2)],
+        super::Half::Clients => &cores[cores.len() / 2..],
+    };
+    cores.iter().for_each(|&core| chosen.set(core));
+    sched_setaffinity(None, &chosen)?;
+    let result = work();
+    sched_setaffinity(None, &all)?;
+    Ok(result)
 }

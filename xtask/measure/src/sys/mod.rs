@@ -3,7 +3,7 @@
 #[cfg(target_os = "linux")]
 #[allow(
     unsafe_code,
-    reason = "namespaces, TUN devices and malloc's statistics"
+    reason = "namespaces, TUN devices, scheduling and malloc's statistics"
 )]
 mod linux;
 
@@ -12,7 +12,7 @@ use std::fs;
 use anyhow::{Context, Result};
 
 #[cfg(target_os = "linux")]
-pub(crate) use self::linux::isolate;
+pub(crate) use self::linux::{isolate, on_half, run_last};
 
 /// Other systems have no network namespaces.
 #[cfg(not(target_os = "linux"))]
@@ -22,6 +22,24 @@ pub(crate) fn isolate(
     _: u16,
 ) -> std::io::Result<fs::File> {
     Err(std::io::ErrorKind::Unsupported.into())
+}
+
+/// Whose cores.
+#[derive(Clone, Copy)]
+pub(crate) enum Half {
+    Server,
+    Clients,
+}
+
+/// On other systems all threads share all cores.
+#[cfg(not(target_os = "linux"))]
+pub(crate) fn on_half<T>(_: Half, work: impl FnOnce() -> T) -> std::io::Result<T> {
+    Ok(work())
+}
+
+#[cfg(not(target_os = "linux"))]
+pub(crate) fn run_last() -> std::io::Result<()> {
+    Ok(())
 }
 
 pub(crate) fn cores() -> usize {
