@@ -10,7 +10,7 @@ use firstflight_fuzz::{
 };
 use firstflight_testkit::{Link, Network, TestClock};
 use minimalt::{
-    Client, Destination, Settings,
+    Client, Destination, Server, Settings,
     directory::{Directory, Names, Resolver},
     proto::Endpoint,
 };
@@ -34,8 +34,8 @@ async fn serve(script: &Script, input: &mut Input<'_>) {
     };
     let mut names = Names::default();
     names.insert(NAMES[0], SERVER.id()).unwrap();
-    let _directory =
-        Directory::with_socket(&*USER, network.bind(address(0)), names, settings(1)).unwrap();
+    let server = Server::with_socket(&*USER, network.bind(address(0)), settings(1));
+    let _directory = Directory::new(server.unwrap(), names);
     let client = Client::with_socket(network.bind(address(1)), settings(2)).unwrap();
     let resolver = Resolver::new(&client, Destination::new(USER.id(), address(0)));
 

@@ -82,7 +82,7 @@ impl World {
                     .with_key_capacity(2)
                     .with_receive_window(1)
                     .with_tunnel_buffer(1)
-                    .with_max_message_len(4000),
+                    .with_max_message_size(4000),
                 false => settings,
             }
         };
@@ -92,8 +92,10 @@ impl World {
             .with_advertised([address(0)])
             .with_exchange_rate(rate);
         let mut server = Endpoint::server(now, credential.clone(), served).unwrap();
-        server.listen(SERVICES[0], Policy::anonymous());
-        server.listen(SERVICES[1], Policy::known([USER.id()]));
+        server.listen(SERVICES[0], Policy::anonymous()).unwrap();
+        server
+            .listen(SERVICES[1], Policy::known([USER.id()]))
+            .unwrap();
         let mut destination = Destination::new(SERVER.id(), address(0));
         if !lacks_record {
             let record = server.record().unwrap().clone();
@@ -153,7 +155,10 @@ impl World {
                 match action {
                     12 | 13 => self.write(side, index, usize::from(input.u16()) / 3, action == 12),
                     14 if input.below(2) == 0 => _ = end.endpoint.finish(id),
-                    14 => end.endpoint.close(id, CloseReason::Failed),
+                    14 => end.endpoint.close(
+                        id,
+                        CloseReason::Failed(&String::from_utf8_lossy(input.bytes()).repeat(2)),
+                    ),
                     _ => self.smuggle(side, index, input),
                 }
             }
