@@ -1,6 +1,6 @@
 //! Builds the `measure` package and hands a command to it, so that xtask itself stays light.
 
-use std::ffi::OsString;
+use std::{ffi::OsString, process::Command};
 
 use anyhow::Result;
 
@@ -16,12 +16,11 @@ pub(crate) struct Args {
 
 pub(crate) fn run(command: &str, args: &Args) -> Result<()> {
     let has = |flags: &[&str]| args.options.iter().any(|o| flags.iter().any(|f| o == f));
-    let mut cargo = shell::cargo();
-    cargo.args(["run", "--package", "measure"]);
-    if !has(&["--quick", "--help", "-h"]) {
-        cargo.arg("--release");
-    }
-    // So that a relative `--out` means what its user expects.
-    cargo.current_dir(std::env::current_dir()?);
-    shell::run(cargo.args(["--", command]).args(&args.options))
+    let (profile, folder) = match has(&["--quick", "--help", "-h"]) {
+        true => ("dev", "debug"),
+        false => ("release", "release"),
+    };
+    shell::build("measure", profile)?;
+    let program = shell::target_dir().join(folder).join("measure");
+    shell::run(Command::new(program).arg(command).args(&args.options))
 }

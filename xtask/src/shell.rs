@@ -25,10 +25,12 @@ pub(crate) fn cargo() -> Command {
     command
 }
 
-/// Builds the `firstflight` program.
-pub(crate) fn build_program() -> Result<()> {
-    // With an example beside it, cargo picks the features that `cargo test` does, and reuses that build.
-    run(cargo().args(["build", "--bin", "firstflight", "--example", "echo-server"]))
+/// Builds one of the workspace's programs.
+pub(crate) fn build(program: &str, profile: &str) -> Result<()> {
+    // With an example beside it, cargo picks the features that `cargo test` and `cargo bench` do,
+    // and reuses their build.
+    let targets = ["--bin", program, "--example", "echo-client"];
+    run(cargo().args(["build", "--profile", profile]).args(targets))
 }
 
 /// Runs `command` to its end, with its output on the terminal.

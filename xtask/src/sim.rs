@@ -23,7 +23,7 @@ pub(crate) struct Args {
 pub(crate) fn run(args: &Args) -> Result<()> {
     let mut command = shell::cargo();
     command
-        .args(["test", "--package", "firstflight-examples", "--test", "sim"])
+        .args(["test", "--test", "sim"])
         .args((!args.dev).then_some("--release"))
         .args(["--", "--nocapture", "--exact", "every_promise_holds"])
         .env("SIM_FROM", args.from.to_string())

@@ -56,7 +56,7 @@ struct Stream {
 type Runs = Arc<Mutex<HashMap<String, usize>>>;
 
 pub(super) fn run() -> Result<()> {
-    shell::build_program()?;
+    shell::build("firstflight", "dev")?;
     let dir = tempfile::Builder::new()
         .prefix("firstflight-fleet-")
         .tempdir()?

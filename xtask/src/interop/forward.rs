@@ -66,7 +66,7 @@ pub(super) fn run() -> Result<()> {
         install::apt("curl", "curl")?,
         install::apt("python3", "python3")?,
     );
-    shell::build_program()?;
+    shell::build("firstflight", "dev")?;
     let dir = tempfile::tempdir()?;
     let command = |program: &Path, args: &str| {
         let mut command = Command::new(program);
