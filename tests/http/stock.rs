@@ -162,3 +162,36 @@ fn files_load_as_editors_save_them_and_errors_name_the_file() {
         assert!(error.contains(name) && error.contains(cause), "{error}");
     }
 }
+
+#[tokio::test(start_paused = true)]
+async fn tls_gives_no_ticket_to_resume_or_send_early_data_with() {
+    use rustls::client::{ClientSessionMemoryCache, ClientSessionStore, Resumption};
+
+    let (world, issued) = (World::new(), Issued::new());
+    let server = world
+        .server(|server| server.http3().certificate(issued.certificate()))
+        .await;
+    let mut roots = rustls::RootCertStore::empty();
+    roots.add(issued.der.clone()).unwrap();
+    #[allow(deprecated, reason = "for its lack of post-quantum groups")]
+    let provider = rustls::crypto::ring::default_provider();
+    let mut tls = rustls::ClientConfig::builder_with_provider(provider.into())
+        .with_protocol_versions(&[&rustls::version::TLS13])
+        .unwrap()
+        .with_root_certificates(roots)
+        .with_no_client_auth();
+    let store = Arc::new(ClientSessionMemoryCache::new(256));
+    tls.alpn_protocols = vec![b"h3".to_vec()];
+    tls.resumption = Resumption::store(store.clone());
+    let config = quinn::ClientConfig::new(Arc::new(QuicClientConfig::try_from(tls).unwrap()));
+    let local = "203.0.113.1:0".parse().unwrap();
+    let endpoint = world.network.endpoint(local, Default::default(), None);
+    let connecting = endpoint.connect_with(config, server.local_addr(), "example.test");
+    let _dialled = connecting.unwrap().await.unwrap();
+    let _accepted = server.accept().await.unwrap();
+    tokio::time::sleep(std::time::Duration::from_secs(2)).await;
+
+    let name = rustls::pki_types::ServerName::try_from("example.test").unwrap();
+    assert!(store.kx_hint(&name).is_some(), "the store was not in use");
+    assert!(store.take_tls13_ticket(&name).is_none());
+}

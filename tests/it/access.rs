@@ -234,3 +234,55 @@ async fn no_handshake_shows_a_clients_id_on_the_wire() {
         }
     }
 }
+
+#[tokio::test(start_paused = true)]
+async fn tls_shows_no_clients_id_on_the_wire() {
+    use firstflight::session::codec::Reader;
+    use quinn::rustls::{Side, crypto::ring::cipher_suite, quic::Version};
+
+    let (world, user) = (World::new(), Identity::from_seed(&[2; 32]));
+    let _node = world.start(world.server()).await;
+    let client = world
+        .client()
+        .handshake(Handshake::Tls)
+        .identity(user.clone());
+    let (client, capture) = (client.build().unwrap(), world.net.capture());
+    world.call(&client, "hello").await.unwrap();
+    assert_eq!(world.last().1, Some(user.id()));
+    let datagrams = capture.take();
+
+    // Anyone can open an Initial packet.
+    let first = &datagrams[0].payload;
+    let mut reader = Reader::new(&first[5..]);
+    let [destination, _, _] = ["id", "id", "token"].map(|field| reader.vector(field).unwrap());
+    let len = reader.varint("length").unwrap() as usize;
+    let at = first.len() - reader.rest().len();
+    let suite = cipher_suite::TLS13_AES_128_GCM_SHA256.tls13().unwrap();
+    let keys = suite
+        .quic_suite()
+        .unwrap()
+        .keys(destination, Side::Server, Version::V1)
+        .remote;
+    let mut packet = first[..at + len].to_vec();
+    let (start, number) = packet.split_at_mut(at);
+    let sample = &first[at + 4..at + 20];
+    keys.header
+        .decrypt_in_place(sample, &mut start[0], &mut number[..4])
+        .unwrap();
+    let end = at + 1 + usize::from(packet[0] & 3);
+    let (header, body) = packet.split_at_mut(end);
+    let number = header[at..]
+        .iter()
+        .fold(0, |number, &byte| number << 8 | u64::from(byte));
+    let hello = keys.packet.decrypt_in_place(number, header, body).unwrap();
+
+    let shows = |bytes: &[u8], part: &[u8]| bytes.windows(part.len()).any(|seen| seen == part);
+    assert!(shows(hello, firstflight::ALPN));
+    for bytes in datagrams
+        .iter()
+        .map(|sent| &sent.payload[..])
+        .chain([hello])
+    {
+        assert!(!shows(bytes, user.id().as_bytes()));
+    }
+}

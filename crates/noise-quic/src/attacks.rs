@@ -220,3 +220,72 @@ fn a_sealed_route_is_of_no_use_under_another_first_message() {
         );
     }
 }
+
+#[test]
+fn both_static_keys_do_not_open_a_recorded_connection() {
+    use firstflight_session::{codec::Put, kdf};
+    use firstflight_testkit::env;
+    use sha2::{Digest, Sha256};
+
+    let [key, user] = [1, 2].map(|seed| PrivateKey::generate_with(&*env(seed).random));
+    let client = ClientConfig::for_keys([key.public_key()]).with_key(user.clone());
+    let (mut first, mut flight, mut last) = <(Output, Output, Output)>::default();
+    let mut client = Arc::new(client.with_env(env(3)))
+        .start("", &[], &mut first)
+        .unwrap();
+    let first = sent(first).remove(0);
+    let server = Arc::new(ServerConfig::from_key(key.clone()).with_env(env(4))).start(Vec::new());
+    let _waiting = server.receive(&first, &mut flight).unwrap();
+    let flight = sent(flight);
+    for message in &flight {
+        match client.receive(message, &mut last).unwrap() {
+            Step::Expect(next) => client = next,
+            Step::Finished => break,
+        }
+    }
+    let traffic = last.into_iter().find_map(|action| match action {
+        Action::TrafficSecrets { secrets, .. } => Some(secrets.client),
+        _ => None,
+    });
+
+    // Noise IK, as far as the recording and the two static keys take it.
+    let hello = Hello::decode(&first).unwrap();
+    let (one, two) = (hello.messages[0], &flight[0][1..]);
+    let [x, y] = [one, two].map(|message| x25519::PublicKey(message[..32].try_into().unwrap()));
+    let mut prologue = Vec::new();
+    prologue.put_vector(b"noise-quic");
+    prologue.put_u32(crate::VERSION.0);
+    prologue.put_vector(hello.route);
+    prologue.put(&[0, 0]);
+    let name = *b"Noise_IK_25519_AESGCM_SHA256\0\0\0\0";
+    let hashed: [&[u8]; 7] = [
+        &prologue,
+        key.public.as_bytes(),
+        &one[..32],
+        &one[32..80],
+        &one[80..],
+        &two[..32],
+        &two[32..],
+    ];
+    let hash = hashed.iter().fold(name, |hash, part| -> [u8; 32] {
+        Sha256::digest([&hash[..], *part].concat()).into()
+    });
+    let es = key.secret.agree(&x).unwrap();
+    let ss = key.secret.agree(&user.public).unwrap();
+    let se = user.secret.agree(&y).unwrap();
+    let opens = |ee: &Secret| {
+        let chain = [&es, &ss, ee, &se].iter().fold(name, |chain, shared| {
+            kdf::extract(&chain, &[shared.expose()]).mac(&[1])
+        });
+        let split = kdf::extract(&chain, &[]);
+        let k1 = split.mac(&[1]);
+        let k2 = split.mac(&[&k1[..], &[2]].concat());
+        Some(kdf::extract(&hash, &[&k1, &k2]).expand("client traffic", &[])) == traffic
+    };
+    for guess in [&es, &ss, &se, &Secret::new([0; 32])] {
+        assert!(!opens(guess));
+    }
+    // The same steps do work for someone who also has an ephemeral key.
+    let ephemeral = x25519::SecretKey::generate(&*env(3).random);
+    assert!(opens(&ephemeral.agree(&y).unwrap()));
+}

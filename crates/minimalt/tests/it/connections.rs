@@ -336,3 +336,25 @@ async fn a_shutdown_waits_for_an_accepted_connection_only_until_the_timeout() {
         Err(Error::OutcomeUnknown(Cause::TunnelClosed))
     );
 }
+
+#[tokio::test(start_paused = true)]
+async fn no_datagram_shows_a_users_id() {
+    let world = World::new();
+    let (server, alice, capture) = (world.server(), identity(2), world.net.capture());
+    let listener = server.listen("private", Policy::known([alice.id()]));
+    let echo = |request: minimalt::Request| async move { Ok(request.body) };
+    tokio::spawn(listener.unwrap().serve(echo));
+    let client = world.client();
+    let tunnel = client.tunnel(server.record()).as_user(&alice);
+    tunnel.call("private", "hello").await.unwrap();
+
+    let (datagrams, id) = (capture.take(), alice.id());
+    assert!(datagrams.len() >= 2);
+    let hidden: [&[u8]; 3] = [id.as_bytes(), &id.to_x25519().0, b"private"];
+    for (sent, part) in datagrams
+        .iter()
+        .flat_map(|sent| hidden.map(|part| (sent, part)))
+    {
+        assert!(!sent.payload.windows(part.len()).any(|seen| seen == part));
+    }
+}

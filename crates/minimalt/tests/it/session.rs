@@ -335,3 +335,99 @@ fn the_refusal_of_a_server_does_not_say_who_it_is() {
     let error = Pair::new(1, Link::new(RTT), setup).connect().unwrap_err();
     assert!(error.to_string().ends_with("another identity"), "{error}");
 }
+
+/// A handshake with no network: its messages in order, and all else that each side put out.
+fn handshake(
+    client: ClientConfig,
+    server: ServerConfig,
+) -> (Vec<Vec<u8>>, [Vec<firstflight_session::Action>; 2]) {
+    use firstflight_session::{Action, ClientHandshake, Output, ServerHandshake, Step};
+
+    let mut out = Output::default();
+    let client = Arc::new(client).start("", &[], &mut out).unwrap();
+    let mut states = [Some(client), Some(Arc::new(server).start(Vec::new()))];
+    let (mut messages, mut rest) = (Vec::new(), [Vec::new(), Vec::new()]);
+    for side in [0, 1, 0, 1] {
+        for action in std::mem::take(&mut out) {
+            let Action::Send(message) = action else {
+                rest[side].push(action);
+                continue;
+            };
+            let peer = states[1 - side].take().unwrap();
+            if let Step::Expect(next) = peer.receive(&message, &mut out).unwrap() {
+                states[1 - side] = Some(next);
+            }
+            messages.push(message);
+        }
+    }
+    (messages, rest)
+}
+
+#[test]
+fn the_long_term_key_does_not_open_a_recorded_connection() {
+    use firstflight_session::{Action, Secret, kdf, x25519};
+    use firstflight_testkit::env;
+
+    let (id, key) = (identity(1).id(), identity(1).to_x25519());
+    let server = ServerConfig::new(identity(1)).unwrap().with_env(env(1));
+    let (messages, [client, _]) = handshake(ClientConfig::new([id]).with_env(env(2)), server);
+    let traffic = client.into_iter().find_map(|action| match action {
+        Action::TrafficSecrets { secrets, .. } => Some(secrets.client),
+        _ => None,
+    });
+
+    let (hello, reply) = (&messages[0], &messages[1]);
+    let [x, y] = [&hello[1..33], &reply[..]].map(|at| x25519::PublicKey(at.try_into().unwrap()));
+    let (stolen, public) = (key.agree(&x).unwrap(), key.public_key());
+    let exchange = kdf::extract(
+        b"minimalt 1 exchange",
+        &[
+            &[2],
+            stolen.expose(),
+            &x.0,
+            &public.0,
+            id.as_bytes(),
+            id.as_bytes(),
+        ],
+    );
+    let opens = |shared: &Secret| {
+        let mut transcript = kdf::Transcript::new("minimalt", VERSION);
+        transcript.add(hello);
+        transcript.add(reply);
+        let fresh = kdf::extract(&transcript.hash(), &[shared.expose()]);
+        transcript.add(&messages[2][..messages[2].len() - 32]);
+        let hash = transcript.hash();
+        let master = kdf::extract(
+            b"minimalt 1 master",
+            &[fresh.expose(), exchange.expose(), &hash],
+        );
+        Some(master.expand("minimalt client", &[])) == traffic
+    };
+    for guess in [&stolen, &key.agree(&y).unwrap(), &Secret::new([0; 32])] {
+        assert!(!opens(guess));
+    }
+    // The same steps do work for someone who also has an ephemeral key.
+    let ephemeral = x25519::SecretKey::generate(&*env(2).random);
+    assert!(opens(&ephemeral.agree(&y).unwrap()));
+}
+
+#[test]
+fn the_ratchet_runs_if_either_side_asks() {
+    use firstflight_session::Action;
+
+    for (client_asks, server_asks) in [(false, false), (true, false), (false, true)] {
+        let mut client = ClientConfig::new([identity(1).id()]);
+        let mut server = ServerConfig::new(identity(1)).unwrap();
+        if client_asks {
+            client = client.with_ratchet(RatchetPolicy::default());
+        }
+        if server_asks {
+            server = server.with_ratchet(RatchetPolicy::default());
+        }
+        let is_ratchet = |action: &Action| matches!(action, Action::Ratchet { .. });
+        let runs = handshake(client, server)
+            .1
+            .map(|side| side.iter().any(is_ratchet));
+        assert_eq!(runs, [client_asks || server_asks; 2]);
+    }
+}

@@ -528,3 +528,36 @@ fn the_two_sides_share_no_secret_unless_they_agree_on_the_owner() {
     let other = Owner::identity(Identity::from_seed(&[2; 32]).id());
     assert_eq!(agrees(other), [false, false]);
 }
+
+#[test]
+fn the_ratchet_runs_if_the_client_asks() {
+    let has_ratchet = |out: Output, sent: &mut Vec<Vec<u8>>| {
+        let mut found = false;
+        for action in out {
+            match action {
+                Action::Send(message) => sent.push(message),
+                Action::Ratchet { .. } => found = true,
+                _ => {}
+            }
+        }
+        found
+    };
+    let receive = |end: &mut End, message: &[u8]| {
+        let mut out = Output::default();
+        let step = end.state.take().unwrap().receive(message, &mut out);
+        if let Step::Expect(next) = step.unwrap() {
+            end.state = Some(next);
+        }
+        has_ratchet(out, &mut end.sent)
+    };
+    let asking = client().with_ratchet(firstflight_session::RatchetPolicy::default());
+    for (config, expected) in [(client(), false), (asking, true)] {
+        let (mut client, mut server) = (End::client(&config), End::server(&honest_server()));
+        let mut runs = [false, receive(&mut server, &client.sent[0])];
+        for message in &server.sent {
+            runs[0] |= receive(&mut client, message);
+        }
+        runs[1] |= receive(&mut server, &client.sent[1]);
+        assert_eq!(runs, [expected; 2]);
+    }
+}

@@ -335,3 +335,29 @@ fn a_client_can_make_up_a_whole_transcript_from_the_public_credential() {
         (Some(scheme), &Some(identity().id().into()))
     );
 }
+
+#[test]
+fn the_plug_in_shows_no_clients_credential_on_the_wire() {
+    let key = certified(Curve::X25519, Role::Client, for_days(1));
+    let public = key.credential().public_key();
+    let server = Server::builder(certified(Curve::X25519, Role::Server, for_days(1)));
+    let [mut client, mut server] = End::of(
+        Client::builder(trust()).with_key(key).build(),
+        server.with_client_auth(trust(), None).build(),
+    );
+    let mut wire = Vec::new();
+    for _ in 0..3 {
+        let bytes = client.output();
+        server.input(&bytes).unwrap();
+        wire.extend(bytes);
+        client.input(&server.output()).unwrap();
+    }
+    assert_eq!(
+        server.scope().authentication.peer,
+        Some(identity().id().into())
+    );
+
+    let shows = |part: &[u8]| wire.windows(part.len()).any(|seen| seen == part);
+    assert!(shows(b"server.test"));
+    assert!(!shows(public.as_bytes()) && !shows(identity().id().as_bytes()));
+}
