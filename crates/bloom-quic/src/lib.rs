@@ -60,7 +60,7 @@ pub use firstflight_session::{
 
 pub use self::{
     client::{Attempt, ClientConfig, EarlyData, Offered},
-    server::{Acceptor, Admission, KeyPolicy, ServerConfig},
+    server::{Acceptor, AcceptorBuilder, Admission, KeyPolicy, KeyPolicyError, ServerConfig},
     workers::{Inline, Job, Priority, ThreadPools, Workers},
 };
 

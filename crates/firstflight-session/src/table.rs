@@ -68,6 +68,14 @@ impl<K: Clone + Eq + Hash, V> Table<K, V> {
         *self = Self::new(self.capacity);
     }
 
+    /// Drops every value for which `keep` is false.
+    pub fn retain(&mut self, mut keep: impl FnMut(&V) -> bool) {
+        let dropped = self.entries.iter().filter(|(_, (_, value))| !keep(value));
+        for key in Vec::from_iter(dropped.map(|(key, _)| key.clone())) {
+            self.remove(&key);
+        }
+    }
+
     /// The number of entries.
     pub fn len(&self) -> usize {
         self.entries.len()

@@ -224,7 +224,7 @@ impl Forwarder {
     }
 
     /// Waits up to `timeout` for datagrams, and puts them on the wire.
-    fn read(&self, timeout: Option<Duration>, buf: &mut [u8]) {
+    fn read(&mut self, timeout: Option<Duration>, buf: &mut [u8]) {
         let upstream = self.clients.values().map(|client| &client.socket);
         let sockets = [&self.shared.bell, &self.front].into_iter().chain(upstream);
         let mut fds: Vec<_> = sockets
@@ -240,8 +240,12 @@ impl Forwarder {
         if ready(&fds[0]) {
             _ = self.shared.bell.recv(buf);
         }
+        let mut senders = Vec::new();
         if ready(&fds[1]) {
-            self.drain(&self.front, buf, Hop::From);
+            self.drain(&self.front, buf, |sender| {
+                senders.push(sender);
+                Hop::From(sender)
+            });
         }
         for ((&address, client), _) in self
             .clients
@@ -251,9 +255,19 @@ impl Forwarder {
         {
             self.drain(&client.socket, buf, |_| Hop::To(address));
         }
+        // A new client's socket is opened while its datagram is under way, so that it adds no delay.
+        let now = self.shared.start.elapsed();
+        for sender in senders {
+            _ = self.client(sender).map(|client| client.last_active = now);
+        }
     }
 
-    fn drain(&self, socket: &UdpSocket, buf: &mut [u8], hop_from: impl Fn(SocketAddr) -> Hop) {
+    fn drain(
+        &self,
+        socket: &UdpSocket,
+        buf: &mut [u8],
+        mut hop_from: impl FnMut(SocketAddr) -> Hop,
+    ) {
         for _ in 0..READ_BATCH {
             let Ok((len, sender)) = socket.recv_from(buf) else {
                 return;

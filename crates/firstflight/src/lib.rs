@@ -40,7 +40,7 @@ pub mod telemetry;
 mod tls;
 
 pub use bloom_quic::{
-    Admission, EarlyData, Inline, Job, KeyPolicy, Priority, ThreadPools, Workers,
+    Admission, EarlyData, Inline, Job, KeyPolicy, KeyPolicyError, Priority, ThreadPools, Workers,
 };
 pub use bytes::Bytes;
 pub use client::{

@@ -5,7 +5,7 @@
 
 use std::time::Duration;
 
-use firstflight_session::{ErrorKind, HandshakeError};
+use firstflight_session::{ErrorKind, HandshakeError, MAX_ALPNS};
 use quinn::{ConnectionError, Dir, Side, StreamId, TransportConfig, TransportErrorCode, VarInt};
 use subtle::ConstantTimeEq;
 
@@ -170,7 +170,7 @@ pub(crate) fn lost(
 
 /// Checks `alpns` against what every handshake, and a record, can carry.
 pub(crate) fn check_alpns(alpns: &[Vec<u8>]) -> Result<(), SetupError> {
-    match alpns.len() <= 32 && alpns.iter().all(|alpn| (1..=255).contains(&alpn.len())) {
+    match alpns.len() <= MAX_ALPNS && alpns.iter().all(|alpn| (1..=255).contains(&alpn.len())) {
         true => Ok(()),
         false => Err(SetupError::invalid(
             "there can be at most 32 ALPN protocols, each of 1 to 255 bytes",

@@ -1,10 +1,8 @@
 //! Tasks that end with their owner, their deadlines, and the locks that they share.
 
-use std::{
-    sync::{Mutex, MutexGuard, PoisonError},
-    time::Duration,
-};
+use std::time::Duration;
 
+pub(crate) use firstflight_session::lock;
 use tokio::{task::AbortHandle, time::Instant};
 
 /// A spawned task that is aborted when this is dropped.
@@ -26,9 +24,4 @@ impl Drop for Task {
 /// The end of `timeout`, which may be as long as "never".
 pub(crate) fn deadline(timeout: Duration) -> Instant {
     Instant::now() + timeout.min(Duration::from_secs(30 * 365 * 24 * 3600))
-}
-
-/// No critical section leaves its state half changed, so a panic in one need not spread.
-pub(crate) fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }

@@ -2,7 +2,7 @@
 
 use bloom_kem::{Ciphertext, Prepared, SharedKey};
 use firstflight_session::{
-    UnixTime,
+    MAX_ALPNS, UnixTime,
     aead::{self, Cipher},
     codec::{DecodeError, Put, Reader},
     delivery::OfferId,
@@ -12,7 +12,6 @@ use firstflight_session::{
 use super::Proof;
 use crate::{post_quantum, section::KeyId};
 
-const MAX_ALPNS: usize = 32;
 const MAX_SEALED_LEN: usize = 256;
 
 const NOTHING: u8 = 0;

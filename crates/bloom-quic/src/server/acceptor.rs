@@ -3,100 +3,38 @@
 //! A Retry is decided before anything is punctured, and a result goes to exactly one connection.
 
 use std::{
-    fmt, io,
-    net::{SocketAddr, UdpSocket},
+    fmt,
     sync::{Arc, Mutex},
 };
 
 use bytes::Bytes;
-use firstflight_session::{
-    ServerHandshake, Session, Version,
-    adapter::{self, Handshakes},
-    gate::Gate,
-};
-use quinn::{
-    AsyncUdpSocket, Connecting, Endpoint, EndpointConfig, Incoming, Runtime, TokioRuntime,
-};
-use quinn_proto::RandomConnectionIdGenerator;
+use firstflight_session::{ServerHandshake, Session, Version, adapter::Handshakes, gate::Gate};
+use quinn::{Connecting, Incoming};
 
 use super::{
-    Admission, ServerConfig,
+    ServerConfig,
     admission::{Doorman, Prefix},
     decision::Threads,
     states::{ExpectHello, Pairing},
 };
 use crate::{
-    Priority, ThreadPools, VERSION, Workers, lock,
+    Priority, VERSION, Workers, lock,
     message::{Hello, Intent},
 };
 
 /// Stands in for [`Incoming::accept`] on an endpoint that serves this handshake.
 #[derive(Clone)]
 pub struct Acceptor {
-    config: Arc<ServerConfig>,
-    gate: Arc<Gate>,
-    handshakes: Handshakes,
+    pub(super) config: Arc<ServerConfig>,
+    pub(super) gate: Arc<Gate>,
+    pub(super) handshakes: Handshakes,
     /// The settings for a connection whose hello may puncture a key, but gets no pairing.
-    admitted: Arc<quinn::ServerConfig>,
-    workers: Arc<dyn Workers>,
-    doorman: Arc<Mutex<Doorman>>,
+    pub(super) admitted: Arc<quinn::ServerConfig>,
+    pub(super) workers: Arc<dyn Workers>,
+    pub(super) doorman: Arc<Mutex<Doorman>>,
 }
 
 impl Acceptor {
-    /// An endpoint on `address` with quinn's default settings, and its acceptor.
-    pub fn bind(address: SocketAddr, config: Arc<ServerConfig>) -> io::Result<(Endpoint, Self)> {
-        let socket = TokioRuntime.wrap_udp_socket(UdpSocket::bind(address)?)?;
-        Self::listen(
-            socket,
-            config,
-            Handshakes::new(),
-            Arc::new(ThreadPools),
-            Admission::default(),
-            |_, _| {},
-        )
-    }
-
-    /// An endpoint on `socket` that serves `others` too, and its acceptor. `tune` changes quinn's
-    /// settings, other than its versions and its crypto.
-    pub fn listen(
-        socket: Arc<dyn AsyncUdpSocket>,
-        config: Arc<ServerConfig>,
-        others: Handshakes,
-        workers: Arc<dyn Workers>,
-        admission: Admission,
-        tune: impl FnOnce(&mut EndpointConfig, &mut quinn::ServerConfig),
-    ) -> io::Result<(Endpoint, Self)> {
-        let doorman = Arc::new(Mutex::new(Doorman::new(admission, workers.parallelism())));
-        let handshakes = others.with(Arc::new(Decided::new(
-            &config,
-            Pairing::Unadmitted(doorman.clone()),
-        )));
-        let gate = Gate::new(socket, handshakes.versions(), config.env.clock.clone());
-        let mut endpoint = adapter::endpoint_config(handshakes.versions());
-        // quinn's default ids have only 3 random bytes, so that of a Retry would often be in use.
-        endpoint.cid_generator(|| Box::new(RandomConnectionIdGenerator::new(8)));
-        let mut quinn = quinn::ServerConfig::from(handshakes.clone());
-        tune(&mut endpoint, &mut quinn);
-        let admitted = Decided::new(&config, Pairing::Skip).within(handshakes.clone(), &quinn);
-        let endpoint = Endpoint::new_with_abstract_socket(
-            endpoint,
-            Some(quinn),
-            gate.clone(),
-            Arc::new(TokioRuntime),
-        )?;
-        Ok((
-            endpoint,
-            Self {
-                config,
-                gate,
-                handshakes,
-                admitted,
-                workers,
-                doorman,
-            },
-        ))
-    }
-
     /// Takes `incoming`, of any handshake. Call it in order of arrival, and spawn the futures. No work
     /// starts until one is polled.
     ///
@@ -192,13 +130,13 @@ impl Drop for Place {
 }
 
 /// The handshake with no pairing left to do. Its first connection takes the result, if it has one.
-struct Decided {
+pub(super) struct Decided {
     config: Arc<ServerConfig>,
     pairing: Mutex<Pairing>,
 }
 
 impl Decided {
-    fn new(config: &Arc<ServerConfig>, pairing: Pairing) -> Self {
+    pub(super) fn new(config: &Arc<ServerConfig>, pairing: Pairing) -> Self {
         Self {
             config: config.clone(),
             pairing: Mutex::new(pairing),
@@ -206,7 +144,7 @@ impl Decided {
     }
 
     /// A copy of `settings` that serves this beside the other `handshakes`.
-    fn within(
+    pub(super) fn within(
         self,
         handshakes: Handshakes,
         settings: &quinn::ServerConfig,

@@ -5,6 +5,7 @@ mod admission;
 mod decision;
 mod keeper;
 mod key;
+mod listening;
 mod policy;
 mod states;
 mod telemetry;
@@ -27,7 +28,8 @@ use firstflight_record::{Credential, Record, StateDir};
 use firstflight_session::{
     Env, Limits, RatchetPolicy, ServerHandshake, Session, Version, collect_alpns, delivery::NodeId,
 };
-pub use policy::KeyPolicy;
+pub use listening::AcceptorBuilder;
+pub use policy::{KeyPolicy, KeyPolicyError};
 use quinn::TransportConfig;
 use tokio::sync::{Notify, watch};
 

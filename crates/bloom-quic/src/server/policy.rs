@@ -56,6 +56,11 @@ impl Usage {
     }
 }
 
+/// No key can have the capacity and failure rate that were asked for.
+#[derive(Clone, Debug, thiserror::Error)]
+#[error(transparent)]
+pub struct KeyPolicyError(bloom_kem::Error);
+
 impl Default for KeyPolicy {
     fn default() -> Self {
         Self {
@@ -70,9 +75,9 @@ impl Default for KeyPolicy {
 impl KeyPolicy {
     /// Makes every key for `capacity` first contacts, of which a share of at most `failure_rate` costs
     /// a second round trip. The paper uses 172,800 and 0.001.
-    pub fn fixed(capacity: u64, failure_rate: f64) -> Result<Self, bloom_kem::Error> {
+    pub fn fixed(capacity: u64, failure_rate: f64) -> Result<Self, KeyPolicyError> {
         Ok(Self {
-            params: Params::new(capacity, failure_rate)?,
+            params: Params::new(capacity, failure_rate).map_err(KeyPolicyError)?,
             is_fixed: true,
             ..Self::default()
         })

@@ -54,12 +54,40 @@ impl Tickets {
         self.0.remove(&id)
     }
 
-    /// Erases tickets from the oldest on, for as long as they have expired.
+    /// Erases the expired tickets. A successor keeps its expiry, so they need not be the oldest.
     pub(super) fn expire(&mut self, now: Duration) {
-        while self
-            .0
-            .pop_oldest_if(|ticket| ticket.expiry <= now)
-            .is_some()
-        {}
+        self.0.retain(|ticket| now < ticket.expiry);
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn id(number: usize) -> TicketId {
+        TicketId((number as u128).to_be_bytes())
+    }
+
+    #[test]
+    fn an_expired_ticket_is_erased_though_an_older_one_lives() {
+        let mut tickets = Tickets::new();
+        for (number, seconds) in [(0, 9), (1, 5)] {
+            tickets.issue(
+                id(number),
+                Secret::new([0; 32]),
+                Duration::from_secs(seconds),
+            );
+        }
+        tickets.expire(Duration::from_secs(5));
+        assert_eq!([0, 1].map(|n| tickets.take(id(n)).is_some()), [true, false]);
+    }
+
+    #[test]
+    fn past_the_limit_the_oldest_ticket_goes() {
+        let mut tickets = Tickets::new();
+        for number in 0..=MAX_TICKETS {
+            tickets.issue(id(number), Secret::new([0; 32]), Duration::MAX);
+        }
+        assert_eq!([0, 1].map(|n| tickets.take(id(n)).is_some()), [false, true]);
     }
 }

@@ -2,17 +2,14 @@
 //!
 //! The file of names is reloaded when it changes. One that is wrong leaves the last good one in force.
 
-use std::{
-    convert::Infallible,
-    path::{Path, PathBuf},
-    time::{Duration, SystemTime},
-};
+use std::{convert::Infallible, path::PathBuf, time::Duration};
 
 use anyhow::Context;
 use firstflight::{
     Identity, Target,
     dns::DnsUpstream,
     minimalt::directory::{Directory, Names},
+    record::file::Changes,
 };
 use tokio::{net::lookup_host, task::block_in_place, time::sleep};
 
@@ -48,7 +45,7 @@ pub(crate) struct Args {
 pub(crate) async fn run(args: Args) -> Result<(), Failure> {
     let mut stop = Stop::listen()?;
     let identity = Identity::load(&args.key)?;
-    let loaded = stamp(&args.names);
+    let changes = Changes::new(&args.names);
     let names = Names::load(&args.names)?;
     let bind = async {
         let address = lookup_host(&args.listen)
@@ -73,36 +70,20 @@ pub(crate) async fn run(args: Args) -> Result<(), Failure> {
         )
         .await;
     tokio::select! {
-        never = follow(&args.names, loaded, &directory, &events) => match never {},
+        never = follow(changes, &directory, &events) => match never {},
         () = stop.requested() => {}
     }
     stop.drain(directory.shutdown()).await;
     Ok(())
 }
 
-type Stamp = Option<(SystemTime, u64)>;
-
-fn stamp(path: &Path) -> Stamp {
-    let metadata = path.metadata().ok()?;
-    Some((metadata.modified().ok()?, metadata.len()))
-}
-
-async fn follow(
-    path: &Path,
-    mut loaded: Stamp,
-    directory: &Directory,
-    events: &Events,
-) -> Infallible {
-    let mut seen = loaded;
+async fn follow(mut changes: Changes, directory: &Directory, events: &Events) -> Infallible {
     loop {
         sleep(POLL).await;
-        // A file that is still changing may be half written.
-        let before = std::mem::replace(&mut seen, stamp(path));
-        if before != seen || loaded == seen {
+        if !changes.poll() {
             continue;
         }
-        loaded = seen;
-        match block_in_place(|| Names::load(path)) {
+        match block_in_place(|| Names::load(changes.path())) {
             Ok(names) => {
                 let count = names.iter().len();
                 directory.set_names(names);

@@ -3,6 +3,7 @@
 //! Reading accepts text as editors and shells save it, up to a stated size. Writing is atomic: a
 //! crash or a full disk leaves the old file or the new one, never a mixture.
 
+mod changes;
 mod error;
 
 use std::fs::{self, File};
@@ -12,6 +13,7 @@ use std::path::Path;
 use tempfile::NamedTempFile;
 use zeroize::Zeroizing;
 
+pub use self::changes::Changes;
 pub use self::error::{FileError, TextError};
 
 /// How the name of a file that is still being written starts.

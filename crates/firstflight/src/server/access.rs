@@ -1,13 +1,8 @@
 //! Decides which clients may connect: by an allow list, by the application's callback, or both.
 
-use std::{
-    path::{Path, PathBuf},
-    pin::Pin,
-    sync::Arc,
-    time::{Duration, SystemTime},
-};
+use std::{path::PathBuf, pin::Pin, sync::Arc, time::Duration};
 
-use firstflight_record::{AllowList, FileError, Id};
+use firstflight_record::{AllowList, FileError, Id, file::Changes};
 use tokio::sync::watch;
 
 use crate::task::Task;
@@ -29,33 +24,22 @@ impl ListSource {
         match self {
             Self::Given(list) => Ok((list, None)),
             Self::File(path) => {
-                let stamp = stamp(&path);
+                let changes = Changes::new(&path);
                 let (sender, list) = watch::channel(AllowList::load(&path)?);
-                Ok((list, Some(Task::spawn(follow(path, stamp, sender)))))
+                Ok((list, Some(Task::spawn(follow(changes, sender)))))
             }
         }
     }
 }
 
-type Stamp = Option<(SystemTime, u64)>;
-
-fn stamp(path: &Path) -> Stamp {
-    let metadata = path.metadata().ok()?;
-    Some((metadata.modified().ok()?, metadata.len()))
-}
-
 /// A file that is missing or wrong leaves the last good list in force.
-async fn follow(path: PathBuf, mut loaded: Stamp, list: watch::Sender<AllowList>) {
-    let mut seen = loaded;
+async fn follow(mut changes: Changes, list: watch::Sender<AllowList>) {
     loop {
         tokio::time::sleep(POLL).await;
-        // A file that is still changing may be half written, and would cut off clients that it names.
-        let current = stamp(&path);
-        if std::mem::replace(&mut seen, current) != current || loaded == current {
+        if !changes.poll() {
             continue;
         }
-        loaded = current;
-        let path = path.clone();
+        let path = changes.path().to_owned();
         match tokio::task::spawn_blocking(|| AllowList::load(path)).await {
             Ok(Ok(fresh)) => {
                 tracing::info!(clients = fresh.len(), "reloaded the allow list");

@@ -390,14 +390,11 @@ impl ServerBuilder {
                 .incoming_buffer_size(64 << 10)
                 .incoming_buffer_size_total(MAX_INCOMING_BYTES);
         };
-        let listening = Acceptor::listen(
-            socket,
-            bloom.clone(),
-            others,
-            self.workers.clone(),
-            self.admission,
-            tune,
-        );
+        let listening = Acceptor::builder(bloom.clone())
+            .with_handshakes(others)
+            .with_workers(self.workers.clone())
+            .with_admission(self.admission)
+            .listen(socket, tune);
         let (endpoint, acceptor) = listening.map_err(SetupError::Socket).inspect_err(unlock)?;
 
         let (queue, accepted) = mpsc::channel(ACCEPT_QUEUE);
