@@ -1,6 +1,6 @@
 //! Builds the `measure` package and hands a command to it, so that xtask itself stays light.
 
-use std::{ffi::OsString, process::Command};
+use std::ffi::OsString;
 
 use anyhow::Result;
 
@@ -22,5 +22,9 @@ pub(crate) fn run(command: &str, args: &Args) -> Result<()> {
     };
     shell::build("measure", profile)?;
     let program = shell::target_dir().join(folder).join("measure");
-    shell::run(Command::new(program).arg(command).args(&args.options))
+    shell::run(
+        shell::outside_cargo(program)
+            .arg(command)
+            .args(&args.options),
+    )
 }
