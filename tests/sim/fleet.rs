@@ -139,6 +139,10 @@ impl Node {
         }
     }
 
+    pub(crate) fn has_one_handler(&self) -> bool {
+        self.settings.max_requests == 1
+    }
+
     pub(crate) fn has_state(&self) -> bool {
         self.state.is_some()
     }

@@ -282,6 +282,10 @@ impl System {
             if self.users[user].probe(&self.dice, self.api, target).await {
                 return;
             }
+            if self.nodes.iter().any(Node::has_one_handler) {
+                // A slow request that its caller has given up on may hold it, up to its time limit.
+                sleep(Duration::from_secs(10)).await;
+            }
         }
         self.journal
             .require(false, format_args!("client {user} makes no progress"));
