@@ -130,7 +130,9 @@ impl Report {
 
     /// Repeats the targets, and writes the JSON file. `settings` says how the run was made.
     pub(crate) fn finish(self, settings: Value) -> Result<()> {
-        println!("\nTargets\n{}", self.targets.join("\n"));
+        if !self.targets.is_empty() {
+            println!("\nTargets\n{}", self.targets.join("\n"));
+        }
         let results = json!({
             "version": VERSION,
             "optimised": !cfg!(debug_assertions),

@@ -88,6 +88,9 @@ pub(super) fn figures(report: &mut Report, args: &Args, cells: &[Cell]) {
         if !lead.is_empty() {
             let name = format!("Round trip from which first contact beats TLS, {how}");
             match break_even(&lead) {
+                Some(round_trip) if round_trip == lead[0].0 => {
+                    report.figure(&name, round_trip, " ms or less", target);
+                }
                 Some(round_trip) => report.figure(&name, round_trip, " ms", target),
                 None => report.skipped(&name, "TLS is ahead at the longest delay of this run"),
             }
