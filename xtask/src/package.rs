@@ -141,7 +141,7 @@ fn check_tree(package: &str, flags: &[&str], wanted: &[&str], unwanted: &[&str])
 }
 
 fn dependencies() -> Result<()> {
-    check_tree("bloom-quic", &[], PAIRINGS, &["snow"])?;
+    check_tree("bloom-quic", &[], &["bloom-kem", "blst"], &["snow"])?;
     for package in ["minimalt", "noise-quic", "optls"] {
         check_tree(package, &["--all-features"], &["quinn"], PAIRINGS)?;
     }
