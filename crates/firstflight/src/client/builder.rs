@@ -8,7 +8,7 @@ use std::{
 
 use bloom_quic::{EarlyData, ThreadPools, Workers};
 use firstflight_record::{Identity, Record, RecordCache, Roots};
-use firstflight_session::{Env, RatchetPolicy, adapter, aead::Cipher};
+use firstflight_session::{Env, RatchetPolicy, adapter, aead::Cipher, collect_alpns};
 use quinn::{AsyncUdpSocket, Endpoint, TransportConfig};
 
 use super::{
@@ -142,10 +142,7 @@ impl ClientBuilder {
 
     /// Offers these application protocols, in place of `firstflight/1`.
     pub fn alpns(mut self, alpns: impl IntoIterator<Item = impl AsRef<[u8]>>) -> Self {
-        self.settings.alpns = alpns
-            .into_iter()
-            .map(|alpn| alpn.as_ref().to_vec())
-            .collect();
+        self.settings.alpns = collect_alpns(alpns);
         self
     }
 

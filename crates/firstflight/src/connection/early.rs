@@ -6,7 +6,7 @@
 
 use std::{
     mem,
-    pin::{Pin, pin},
+    pin::Pin,
     sync::{
         Arc, Mutex, OnceLock,
         atomic::{AtomicBool, AtomicUsize, Ordering},
@@ -24,7 +24,10 @@ use super::{
     EarlyStatus, Outcome, Settled,
     outgoing::{End, Outgoing, failure},
 };
-use crate::{Error, task::lock};
+use crate::{
+    Error,
+    task::{lock, now},
+};
 
 /// Further streams wait for the verdict.
 const MAX_STREAMS: usize = 64;
@@ -131,14 +134,6 @@ impl Slot {
         if let Some(waker) = self.waker.take() {
             waker.wake();
         }
-    }
-}
-
-/// The result of `future`, if it needs no waiting.
-fn now<T>(future: impl Future<Output = T>) -> Option<T> {
-    match pin!(future).poll(&mut Context::from_waker(Waker::noop())) {
-        Poll::Ready(value) => Some(value),
-        Poll::Pending => None,
     }
 }
 

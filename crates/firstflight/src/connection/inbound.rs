@@ -3,11 +3,9 @@
 //! A server discards the kinds that it has never asked for, which quinn would keep for as long as the
 //! connection lives. And it tells a client which streams were never seen only if that is certain.
 
-use std::{
-    collections::VecDeque,
-    pin::pin,
-    task::{Context, Poll, Waker},
-};
+use std::collections::VecDeque;
+
+use crate::task::now;
 
 #[derive(Default)]
 pub(super) struct Inbound {
@@ -55,21 +53,14 @@ impl Inbound {
     /// Drops the datagrams, and stops the streams that were there at the last sweep too.
     pub(super) fn sweep(&mut self, quinn: &quinn::Connection) {
         if !self.wants_streams {
-            self.streams = std::iter::from_fn(|| if_ready(quinn.accept_uni())).collect();
+            self.streams = std::iter::from_fn(|| now(quinn.accept_uni())?.ok()).collect();
         }
         if !self.wants_datagrams {
             // Bounded, because more can arrive meanwhile.
             let received = quinn.stats().frame_rx.datagram;
             (0..received)
-                .map_while(|_| if_ready(quinn.read_datagram()))
+                .map_while(|_| now(quinn.read_datagram())?.ok())
                 .for_each(drop);
         }
-    }
-}
-
-fn if_ready<T, E>(future: impl Future<Output = Result<T, E>>) -> Option<T> {
-    match pin!(future).poll(&mut Context::from_waker(Waker::noop())) {
-        Poll::Ready(result) => result.ok(),
-        Poll::Pending => None,
     }
 }

@@ -10,7 +10,7 @@ use std::{
 
 use bloom_quic::{Acceptor, Admission, KeyPolicy, ThreadPools, Workers};
 use firstflight_record::{AllowList, Credential, Id, StateDir};
-use firstflight_session::{Clock, Env, RatchetPolicy, Secret};
+use firstflight_session::{Clock, Env, RatchetPolicy, Secret, collect_alpns};
 use quinn::{AsyncUdpSocket, EndpointConfig, TransportConfig};
 use tokio::{
     net::{ToSocketAddrs, lookup_host},
@@ -171,10 +171,7 @@ impl ServerBuilder {
 
     /// Speaks these application protocols, in place of `firstflight/1`, and prefers the earlier ones.
     pub fn alpns(mut self, alpns: impl IntoIterator<Item = impl AsRef<[u8]>>) -> Self {
-        self.alpns = alpns
-            .into_iter()
-            .map(|alpn| alpn.as_ref().to_vec())
-            .collect();
+        self.alpns = collect_alpns(alpns);
         self
     }
 

@@ -1,11 +1,6 @@
 //! Takes each connection from its first packet to the application, or to an authenticated refusal.
 
-use std::{
-    pin::Pin,
-    sync::Arc,
-    task::{Context, Poll, Waker},
-    time::Duration,
-};
+use std::{pin::Pin, sync::Arc, time::Duration};
 
 use bloom_quic::Acceptor;
 use firstflight_session::adapter::Negotiated;
@@ -24,7 +19,10 @@ use super::{
     pace::Pace,
 };
 use crate::{
-    Cause, Connection, EarlyStatus, Handshake, connection::Settled, protocol::Close, task::Task,
+    Cause, Connection, EarlyStatus, Handshake,
+    connection::Settled,
+    protocol::Close,
+    task::{Task, now},
     telemetry,
 };
 
@@ -124,17 +122,13 @@ impl Listener {
             permit,
             span,
         } = arrival;
-        let first = span.in_scope(|| {
-            accepting
-                .as_mut()
-                .poll(&mut Context::from_waker(Waker::noop()))
-        });
+        let first = span.in_scope(|| now(&mut accepting));
         let listener = self.clone();
         async move {
             let _turn = turn;
             let connecting = match first {
-                Poll::Ready(connecting) => connecting,
-                Poll::Pending => accepting.await,
+                Some(connecting) => connecting,
+                None => accepting.await,
             };
             listener.handshake(connecting?, permit).await
         }
