@@ -1,8 +1,9 @@
 //! Tries every order of events for one offer in a fleet, with the real rules on the store in memory.
 //!
 //! Copies of the offer reach members, which can be paused at any step or give up on the owner. The owner
-//! can be paused, and miss questions. The store can lose everything or only its latest writes, and the
-//! client's clock can be wrong or stopped. The request must never be both delivered and resent.
+//! can be paused, and miss questions. The store can lose everything or only its latest writes, and its
+//! clock can jump either way. The client's clock can be wrong or stopped. The request must never be both
+//! delivered and resent.
 
 use std::{collections::HashSet, time::Duration};
 
@@ -11,7 +12,7 @@ use firstflight_session::{
     delivery::{
         Fate, Horizon, Ledger, Node, NodeId, OfferId, Refusal, SentOffer, Verdict, is_postdated,
     },
-    store::{Beginning, Expect, Outcome, Transaction, Write},
+    store::{Beginning, Expect, MAX_GAP, MAX_SETBACK, Outcome, Transaction, Write},
 };
 use firstflight_testkit::StoreState;
 
@@ -23,9 +24,17 @@ const LIFETIME: Duration = Duration::from_secs(3600);
 const TIME_WINDOW: Duration = Duration::from_secs(60);
 const SENT: UnixTime = UnixTime::from_secs(1000);
 const COPIES: usize = 2;
-/// How often time can pass, and by how many seconds: within a lease, past one, and past an entry's life.
-const WAITS: u8 = 2;
-const SPANS: [u64; 3] = [4, 8, 100];
+/// How often the store's time can change, by a wait or by a jump.
+const CHANGES: u8 = 2;
+/// The seconds of a wait: within a lease, past one, most of a horizon, and past an entry's life.
+const SPANS: [u64; 4] = [4, 8, 40, 100];
+/// In each direction, the furthest jump that the store does not notice, and one past an entry's life.
+const JUMPS: [Jump; 4] = [
+    Jump::Forward(MAX_GAP),
+    Jump::Forward(Duration::from_secs(100)),
+    Jump::Back(MAX_SETBACK),
+    Jump::Back(Duration::from_secs(100)),
+];
 const NODE: Node = Node {
     id: NodeId([0; 16]),
     signing_key: [0; 32],
@@ -43,6 +52,18 @@ enum Without {
     NewHorizon,
     BeginningCheck,
     OpenedIsSeen,
+    /// An entry outlasts the horizon by a jump that the store does not notice.
+    EntryMargin,
+    /// A member does not take the store's word for the age of its memory.
+    OwnClock,
+    /// The store's clock jumps once at most. This is a limit, which the threat model states.
+    SingleJump,
+}
+
+#[derive(Clone, Copy)]
+enum Jump {
+    Forward(Duration),
+    Back(Duration),
 }
 
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
@@ -64,7 +85,14 @@ struct Arrival {
 
 #[derive(Clone, PartialEq, Eq, Hash)]
 struct World {
+    /// The store's time of day, which is the fleet's.
     now: UnixTime,
+    /// The time that has really passed since the offer was sent.
+    elapsed: Duration,
+    /// The store's beginning and `steady_since`.
+    stretch: (Beginning, UnixTime),
+    /// The longest that a member can have seen `stretch` stay the same.
+    watched: Duration,
     /// The offer's date.
     date: UnixTime,
     store: StoreState,
@@ -73,9 +101,12 @@ struct World {
     has_failed: bool,
     lease: Lease,
     is_spent: bool,
-    opened: Option<UnixTime>,
+    /// The value of `elapsed` when the owner opened the offer.
+    opened: Option<Duration>,
     arrivals: Vec<Arrival>,
     waits: u8,
+    jumps: u8,
+    is_set_back: bool,
     is_delivered: bool,
     is_resent: bool,
 }
@@ -96,6 +127,9 @@ impl World {
         store.apply(&lease.begin(start), start);
         let mut world = Self {
             now: start,
+            elapsed: Duration::ZERO,
+            stretch: (beginning, start),
+            watched: Duration::ZERO,
             date,
             store,
             replica: None,
@@ -105,18 +139,26 @@ impl World {
             opened: None,
             arrivals: Vec::new(),
             waits: 0,
+            jumps: 0,
+            is_set_back: false,
             is_delivered: false,
             is_resent: false,
         };
         world.wait(80, true, Without::Nothing);
-        Self { waits: 0, ..world }
+        (world.waits, world.elapsed) = (0, Duration::ZERO);
+        world
     }
 
     fn run(&mut self, mut transaction: Transaction, without: Without) -> Outcome {
         if without == Without::BeginningCheck {
             transaction.beginning = None;
         }
-        self.store.apply(&transaction, self.now)
+        let outcome = self.store.apply(&transaction, self.now);
+        let stretch = (outcome.status.beginning, outcome.status.steady_since);
+        if stretch != self.stretch {
+            (self.stretch, self.watched) = (stretch, Duration::ZERO);
+        }
+        outcome
     }
 
     fn beginning(&mut self) -> Beginning {
@@ -135,9 +177,12 @@ impl World {
     }
 
     fn wait(&mut self, seconds: u64, is_renewing: bool, without: Without) {
-        assert!(LEASE > Duration::from_secs(4));
-        for _ in 0..seconds / 4 {
-            self.now = self.now + Duration::from_secs(4);
+        let step = Duration::from_secs(4);
+        assert!(LEASE > step);
+        for _ in 0..seconds / step.as_secs() {
+            self.now = self.now + step;
+            self.elapsed += step;
+            self.watched += step;
             match is_renewing {
                 true => self.renew(without),
                 false => drop(self.beginning()),
@@ -147,40 +192,54 @@ impl World {
         self.waits += 1;
     }
 
+    fn jump(&mut self, jump: Jump) {
+        self.now = match jump {
+            Jump::Forward(by) => self.now + by,
+            Jump::Back(by) => self.now - by,
+        };
+        self.beginning();
+        self.store.expire(self.now);
+        self.jumps += 1;
+        self.is_set_back |= matches!(jump, Jump::Back(_));
+    }
+
     /// What the owner's own ledger says to a question: `Ok` if it opens the offer now.
     fn ask_owner(&mut self, may_open: bool, without: Without) -> Result<(), Refusal> {
         let never = Refusal::Declined(Horizon::Unlimited);
         let is_timely =
             !is_postdated(self.date, self.now) && self.now.since(self.date) <= TIME_WINDOW;
-        match (std::mem::replace(&mut self.is_spent, true), self.opened) {
+        let since_opened = self.opened.map(|at| self.elapsed - at);
+        match (std::mem::replace(&mut self.is_spent, true), since_opened) {
             (false, _) if may_open && is_timely => {
-                self.opened = Some(self.now).filter(|_| without != Without::OpenedIsSeen);
+                self.opened = Some(self.elapsed).filter(|_| without != Without::OpenedIsSeen);
                 Ok(())
             }
             (_, None) => Err(never),
-            (_, Some(at)) if self.now.since(at) <= Ledger::RETENTION => Err(Refusal::Seen),
-            (_, Some(at)) => Err(Refusal::Declined(Horizon::Within(self.now.since(at)))),
+            (_, Some(age)) if age <= Ledger::RETENTION => Err(Refusal::Seen),
+            (_, Some(age)) => Err(Refusal::Declined(Horizon::Within(age))),
         }
     }
 
     /// The client resends if either would: one whose clock has stood still, or a released one, which
-    /// has only its clock.
+    /// has only its clock. The first is promised nothing once the fleet's time of day has been set back.
     fn tell_client(&mut self, refusal: Refusal) {
         let (sent, verdict) = (
             SentOffer::new(NODE, Duration::ZERO),
             Verdict::Refused(refusal),
         );
         let paused = sent.judge_dated(verdict, &NODE, Duration::ZERO, self.date, self.now);
-        let released = sent.judge(verdict, &NODE, self.now.since(SENT));
-        self.is_resent |= [paused, released].contains(&Fate::NotDelivered);
+        let released = sent.judge(verdict, &NODE, self.elapsed);
+        self.is_resent |= released == Fate::NotDelivered;
+        self.is_resent |= paused == Fate::NotDelivered && !self.is_set_back;
     }
 
     fn accept(&mut self, case: &Case, without: Without) {
         let mut accept = case.accept(None);
-        match without {
-            Without::Entry => accept.writes.clear(),
-            Without::Registration => accept.reads[1].1 = Expect::Anything,
-            Without::AcceptDeadline => accept.deadline = None,
+        match (without, &mut accept.writes[..]) {
+            (Without::Entry, _) => accept.writes.clear(),
+            (Without::EntryMargin, [Write::Set(.., life)]) => *life = Some(Ledger::RETENTION),
+            (Without::Registration, _) => accept.reads[1].1 = Expect::Anything,
+            (Without::AcceptDeadline, _) => accept.deadline = None,
             _ => {}
         }
         match self.run(accept, without).is_applied {
@@ -198,8 +257,12 @@ impl World {
         if without == Without::NewHorizon {
             outcome.status.steady_since = UnixTime::default();
         }
-        // The store's clock never jumps here, so the member may trust it in full.
-        if let Some(refusal) = case.refusal(why, &outcome, Duration::MAX) {
+        // A member that has watched for less gives a shorter horizon, on which no more is resent.
+        let watched = match without {
+            Without::OwnClock => Duration::MAX,
+            _ => self.watched,
+        };
+        if let Some(refusal) = case.refusal(why, &outcome, watched) {
             self.tell_client(refusal);
         }
     }
@@ -266,9 +329,17 @@ impl World {
                 });
             }
         }
-        for seconds in SPANS.into_iter().filter(|_| self.waits < WAITS) {
+        for seconds in SPANS
+            .into_iter()
+            .filter(|_| self.waits + self.jumps < CHANGES)
+        {
             add(&|it| it.wait(seconds, true, without));
             add(&|it| it.wait(seconds, false, without));
+        }
+        let most_jumps = if without == Without::SingleJump { 2 } else { 1 };
+        let may_jump = self.jumps < most_jumps && self.waits + self.jumps < CHANGES;
+        for jump in JUMPS.into_iter().filter(|_| may_jump) {
+            add(&|it| it.jump(jump));
         }
         if without == Without::LapseForEver {
             add(&|it| it.renew(without));
@@ -281,6 +352,14 @@ impl World {
             }
         }
         next
+    }
+
+    /// Whether nothing can follow that matters: every copy has had its verdict, or the owner will not
+    /// open the offer and no member is about to deliver it.
+    fn is_settled(&self) -> bool {
+        let count = |stage| self.arrivals.iter().filter(|it| it.stage == stage).count();
+        count(Stage::Done) == COPIES
+            || (self.is_spent && !self.is_delivered && count(Stage::Opened) == 0)
     }
 
     fn fail(&mut self, has_replica: bool) {
@@ -298,20 +377,14 @@ fn outcomes(without: Without) -> HashSet<(bool, bool)> {
     let mut waiting = Vec::from(dates.map(World::new));
     let (mut seen, mut outcomes) = (HashSet::new(), HashSet::new());
     while let Some(world) = waiting.pop() {
-        outcomes.insert((world.is_delivered, world.is_resent));
+        for next in world.successors(without) {
+            outcomes.insert((next.is_delivered, next.is_resent));
+            if !next.is_settled() && seen.insert(next.clone()) {
+                waiting.push(next);
+            }
+        }
         if outcomes.contains(&(true, true)) {
             break;
-        }
-        // Nothing more can be delivered or resent once every copy has had its verdict.
-        if world
-            .arrivals
-            .iter()
-            .filter(|it| it.stage == Stage::Done)
-            .count()
-            < COPIES
-        {
-            let successors = world.successors(without).into_iter();
-            waiting.extend(successors.filter(|next| seen.insert(next.clone())));
         }
     }
     outcomes
@@ -334,6 +407,9 @@ fn each_rule_is_needed() {
         Without::NewHorizon,
         Without::BeginningCheck,
         Without::OpenedIsSeen,
+        Without::EntryMargin,
+        Without::OwnClock,
+        Without::SingleJump,
     ];
     let spare = rules
         .into_iter()
