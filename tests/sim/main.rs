@@ -73,6 +73,11 @@ fn every_promise_holds() {
         failed.is_empty(),
         "seeds {failed:?} failed; `cargo xtask sim --seeds 1 --from SEED --events` shows one"
     );
+    let slow = tally.get(run::SLOW_TO_REST).copied().unwrap_or(0);
+    assert!(
+        slow <= 1 + (seeds.end - seeds.start) / 5000,
+        "{slow} runs were slow to rest"
+    );
 
     if seeds == QUICK {
         let reached = [

@@ -25,6 +25,8 @@ use crate::{
 const STEPS: usize = 24;
 /// Longer than any packet is held up, any connection idles, or any offer is remembered.
 const REST: Duration = Duration::from_secs(180);
+/// Counts the runs that need longer than that. They must be rare, or a slow leak could pass for one.
+pub(crate) const SLOW_TO_REST: &str = "slow to rest";
 /// What a node may keep at rest beyond what it started with: seven more keys, and its tickets.
 const KEPT_BY_NODE: usize = 3 << 20;
 /// What a client may: a record, tickets and a parsed key for each address.
@@ -207,8 +209,10 @@ impl System {
         at_start.tasks += users.filter(|user| user.has_tcp_endpoint()).count();
         if Level::now(&self.journal).tasks != at_start.tasks {
             // QUIC keeps a closed connection for three probe timeouts (RFC 9000, section 10.2), and
-            // each of those can be three times the longest round trip that it has measured.
-            sleep(9 * self.weather.longest_delay.get()).await;
+            // each of those can be three times a round trip that it has measured. Held packets or
+            // lost acknowledgements can make that as long as the run.
+            self.journal.count(SLOW_TO_REST);
+            sleep(9 * self.weather.network.elapsed()).await;
         }
         at_start.require_again(&self.journal, allowance, "at rest");
     }

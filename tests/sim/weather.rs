@@ -3,7 +3,6 @@
 //! Node `n` has the addresses `10.0.n.1` and `10.0.n.2`, and client `c` those in `10.1.c.0/24`.
 
 use std::{
-    cell::Cell,
     collections::{BTreeSet, VecDeque},
     net::{IpAddr, Ipv4Addr, SocketAddr},
     sync::{Arc, Mutex},
@@ -76,8 +75,6 @@ struct State {
 pub(crate) struct Weather {
     pub(crate) network: Network,
     calm: Link,
-    /// The longest that a packet has been held up on purpose.
-    pub(crate) longest_delay: Cell<Duration>,
     state: Arc<Mutex<State>>,
     journal: Journal,
 }
@@ -105,7 +102,6 @@ impl Weather {
         Self {
             network,
             calm,
-            longest_delay: Cell::default(),
             state,
             journal: journal.clone(),
         }
@@ -168,9 +164,6 @@ impl Weather {
     fn cause(&self, trouble: Trouble, length: Duration) {
         self.journal
             .note(format_args!("{trouble:?} for {length:?}"));
-        if let Trouble::Slow(_, delay) = trouble {
-            self.longest_delay.update(|longest| longest.max(delay));
-        }
         let end = self.network.elapsed() + length;
         lock(&self.state).troubles.push((end, trouble));
     }
