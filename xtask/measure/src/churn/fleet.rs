@@ -38,9 +38,9 @@ impl Fleet {
         let replica =
             has_replica.then(|| RedisServer::start(folder.path(), "--dbfilename replica.rdb"));
         let [address, store_front, members @ ..] = free_addresses::<{ MEMBERS + 2 }>();
-        // nginx passes over a member for `fail_timeout` after the kernel has said that its port is closed.
-        // TCP has an upstream of its own, or a closed TCP port would take the member out for UDP too.
-        let upstream = members.map(|member| format!("server {member} fail_timeout=2s;"));
+        // These are the manual's settings. If nginx counts failures, it takes a member that has come back
+        // for dead, and can be left with none.
+        let upstream = members.map(|member| format!("server {member} max_fails=0;"));
         let mut servers = format!(
             "upstream udp {{ {0} }} upstream tcp {{ {0} }}
              server {{ listen {address} udp; proxy_pass udp; proxy_timeout 30s; }}
