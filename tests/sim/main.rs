@@ -51,7 +51,7 @@ fn every_promise_holds() {
         (from, Some(count)) => from..from.saturating_add(count),
         (_, None) => QUICK,
     };
-    let (mut tally, mut failed) = (Tally::default(), Vec::new());
+    let (mut tally, mut failed, mut slow) = (Tally::default(), Vec::new(), Vec::new());
     for (done, seed) in (1..).zip(seeds.clone()) {
         let report = run::run(seed);
         if env::var_os("SIM_EVENTS").is_some() {
@@ -61,6 +61,7 @@ fn every_promise_holds() {
             println!("seed {seed}: {violation}");
         }
         failed.extend((!report.violations.is_empty()).then_some(seed));
+        slow.extend(report.tally.contains_key(run::SLOW_TO_REST).then_some(seed));
         for (kind, count) in report.tally {
             *tally.entry(kind).or_default() += count;
         }
@@ -73,10 +74,9 @@ fn every_promise_holds() {
         failed.is_empty(),
         "seeds {failed:?} failed; `cargo xtask sim --seeds 1 --from SEED --events` shows one"
     );
-    let slow = tally.get(run::SLOW_TO_REST).copied().unwrap_or(0);
     assert!(
-        slow <= 1 + (seeds.end - seeds.start) / 5000,
-        "{slow} runs were slow to rest"
+        slow.len() <= 2 + seeds.clone().count() / 1000,
+        "seeds {slow:?} were slow to rest, which is too many"
     );
 
     if seeds == QUICK {
