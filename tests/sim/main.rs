@@ -75,7 +75,7 @@ fn every_promise_holds() {
         "seeds {failed:?} failed; `cargo xtask sim --seeds 1 --from SEED --events` shows one"
     );
     assert!(
-        slow.len() <= 2 + seeds.clone().count() / 1000,
+        slow.len() <= 2 + seeds.clone().count() / 5000,
         "seeds {slow:?} were slow to rest, which is too many"
     );
 
