@@ -38,8 +38,8 @@ impl Fleet {
         let replica =
             has_replica.then(|| RedisServer::start(folder.path(), "--dbfilename replica.rdb"));
         let [address, store_front, members @ ..] = free_addresses::<{ MEMBERS + 2 }>();
-        // These are the manual's settings. If nginx counts failures, it takes a member that has come back
-        // for dead, and can be left with none.
+        // As the manual advises, TCP has an upstream of its own, and nginx counts no failures. If it does,
+        // it takes a member that has come back for dead, and can be left with none.
         let upstream = members.map(|member| format!("server {member} max_fails=0;"));
         let mut servers = format!(
             "upstream udp {{ {0} }} upstream tcp {{ {0} }}
